@@ -1,0 +1,40 @@
+//! What leaves the command: its output, its errors and its exit status.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+/// An error that is no fault of the call or its input. Every other error exits with status 2.
+#[derive(Debug)]
+pub(crate) struct Failure(pub(crate) anyhow::Error);
+
+/// Marks `error` as a failure while running, which exits with status 1.
+pub(crate) fn failure(error: impl Into<anyhow::Error>) -> anyhow::Error {
+    Failure(error.into()).into()
+}
+
+/// Prints a line on standard output. Unlike `println!`, it does not panic on a closed pipe.
+pub(crate) fn print(text: impl Display) -> Result<()> {
+    writeln!(io::stdout(), "{}", text.to_string().trim_end()).map_err(failure)
+}
+
+/// Reports how a subcommand ended.
+pub(crate) fn status(result: Result<()>) -> ExitCode {
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    let failure = error.downcast_ref::<Failure>();
+    let cause = failure.and_then(|failure| failure.0.downcast_ref::<io::Error>());
+    if cause.is_none_or(|cause| cause.kind() != io::ErrorKind::BrokenPipe) {
+        eprintln!("error: {error:#}");
+    }
+    ExitCode::from(if failure.is_some() { 1 } else { 2 })
+}
+
+impl Display for Failure {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{:#}", self.0)
+    }
+}
+
+impl std::error::Error for Failure {}

@@ -1,0 +1,101 @@
+//! `#[derive(Tree)]`. Use it through `meshloom` or `meshloom-tensor`, which define the trait.
+
+use proc_macro2::TokenStream;
+use quote::{ToTokens, format_ident, quote, quote_spanned};
+use syn::ext::IdentExt;
+use syn::spanned::Spanned;
+use syn::{Data, DeriveInput, Field, Fields, parse_macro_input, parse_quote};
+
+/// Implements `Tree` for a struct or enum whose fields are all trees.
+///
+/// A field's name or index becomes a step of its tensors' paths; the only field of a tuple struct
+/// or variant adds no step. `#[tree(plain)]` marks a field of any other type that is
+/// `Clone + Debug + PartialEq`: it holds no tensors, and a compiled function is guarded on it.
+#[proc_macro_derive(Tree, attributes(tree))]
+pub fn derive_tree(input: proc_macro::TokenStream) -> proc_macro::TokenStream {
+    derive(input, &quote!(::meshloom_tensor::tree))
+}
+
+/// [`Tree`] for crates that depend on `meshloom` alone, which exports it as `Tree`.
+#[proc_macro_derive(FacadeTree, attributes(tree))]
+pub fn derive_facade_tree(input: proc_macro::TokenStream) -> proc_macro::TokenStream {
+    derive(input, &quote!(::meshloom::tree))
+}
+
+fn derive(input: proc_macro::TokenStream, module: &TokenStream) -> proc_macro::TokenStream {
+    let input = parse_macro_input!(input as DeriveInput);
+    implementation(input, module).unwrap_or_else(syn::Error::into_compile_error).into()
+}
+
+fn implementation(mut input: DeriveInput, module: &TokenStream) -> syn::Result<TokenStream> {
+    let arms = match &input.data {
+        Data::Struct(data) => vec![arm(&quote!(Self), &data.fields, &quote!(), module)?],
+        Data::Enum(data) => {
+            let variant = |variant: &syn::Variant| {
+                let (ident, name) = (&variant.ident, variant.ident.to_string());
+                arm(&quote!(Self::#ident), &variant.fields, &quote!(visitor.plain(&#name);), module)
+            };
+            data.variants.iter().map(variant).collect::<syn::Result<_>>()?
+        }
+        Data::Union(_) => return Err(syn::Error::new(input.span(), "a union cannot be a tree")),
+    };
+    let (reads, writes): (Vec<_>, Vec<_>) = arms.into_iter().unzip();
+    for parameter in input.generics.type_params_mut() {
+        parameter.bounds.push(parse_quote!(#module::Tree));
+    }
+    let (name, (generics, arguments, bounds)) = (&input.ident, input.generics.split_for_impl());
+    Ok(quote! {
+        #[automatically_derived]
+        #[allow(unused_variables)]
+        impl #generics #module::Tree for #name #arguments #bounds {
+            fn visit<'tree>(&'tree self, visitor: &mut impl #module::Visitor<'tree>) {
+                match self { #(#reads)* }
+            }
+
+            fn for_each_mut(&mut self, change: &mut impl FnMut(&mut #module::Tensor)) {
+                match self { #(#writes)* }
+            }
+        }
+    })
+}
+
+/// The match arms of `visit` and `for_each_mut` for one struct or variant.
+fn arm(
+    path: &TokenStream,
+    fields: &Fields,
+    prologue: &TokenStream,
+    module: &TokenStream,
+) -> syn::Result<(TokenStream, TokenStream)> {
+    let (mut bindings, mut reads, mut writes) = (Vec::new(), Vec::new(), Vec::new());
+    for (index, (field, member)) in fields.iter().zip(fields.members()).enumerate() {
+        let value = format_ident!("field{index}");
+        bindings.push(quote!(#member: #value));
+        let read = if is_plain(field)? {
+            quote_spanned!(field.ty.span()=> visitor.plain(#value);)
+        } else {
+            writes.push(quote!(#module::Tree::for_each_mut(#value, change);));
+            quote_spanned!(field.ty.span()=> #module::Tree::visit(#value, visitor);)
+        };
+        let step = match &field.ident {
+            Some(name) => Some(name.unraw().to_string().into_token_stream()),
+            None => (fields.len() > 1).then(|| index.into_token_stream()),
+        };
+        reads.push(match step {
+            Some(step) => quote!(visitor.enter(&#step); #read visitor.leave();),
+            None => read,
+        });
+    }
+    let pattern = quote!(#path { #(#bindings),* });
+    Ok((quote!(#pattern => { #prologue #(#reads)* }), quote!(#pattern => { #(#writes)* })))
+}
+
+fn is_plain(field: &Field) -> syn::Result<bool> {
+    let mut plain = false;
+    for attribute in field.attrs.iter().filter(|attribute| attribute.path().is_ident("tree")) {
+        attribute.parse_nested_meta(|option| {
+            plain = option.path.is_ident("plain");
+            if plain { Ok(()) } else { Err(option.error("the only option is `plain`")) }
+        })?;
+    }
+    Ok(plain)
+}

@@ -1,0 +1,20 @@
+//! The project's own chores: `cargo xtask --help`.
+
+mod shell;
+mod test;
+
+use clap::Parser;
+
+/// The project's own chores.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    Test(test::Args),
+}
+
+fn main() -> anyhow::Result<()> {
+    std::env::set_current_dir(shell::root())?;
+    match Task::parse() {
+        Task::Test(args) => test::run(&args),
+    }
+}
