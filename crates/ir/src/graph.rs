@@ -1,0 +1,179 @@
+//! The arena of nodes and values.
+
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use crate::{Builder, Op, Origin, Result, Scalar, Type};
+
+/// An input of a graph, or a result of one of its nodes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Value(pub(crate) u32);
+
+impl Value {
+    /// Its place in a side table of [`Graph::value_count`] entries.
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// A short list of values.
+pub type Values = SmallVec<[Value; 4]>;
+
+/// A node of a graph.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct NodeId(pub(crate) u32);
+
+impl NodeId {
+    /// Its place in [`Graph::nodes`].
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// An op applied to values.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Node {
+    /// What it computes.
+    pub op: Op,
+    /// The values that it reads.
+    pub operands: Values,
+    /// The values that it defines.
+    pub results: Values,
+    /// Its nested graphs. They see nothing but their own inputs.
+    pub regions: Vec<Arc<Graph>>,
+    /// Where it came from.
+    pub origin: Origin,
+}
+
+/// A function from tensors to tensors, as nodes in an order in which they can run.
+///
+/// Only a [`Builder`] makes one, and it checks every op, so a graph is always well typed. Equality
+/// and hashing see what a graph computes, and not where its ops came from.
+#[derive(Clone, Debug, Default)]
+pub struct Graph {
+    pub(crate) inputs: Vec<Value>,
+    pub(crate) outputs: Vec<Value>,
+    pub(crate) nodes: Vec<Node>,
+    pub(crate) types: Vec<Type>,
+    pub(crate) producers: Vec<Option<NodeId>>,
+}
+
+impl Graph {
+    /// The arguments.
+    pub fn inputs(&self) -> &[Value] {
+        &self.inputs
+    }
+
+    /// The values that it returns. One may be an input, or be there twice.
+    pub fn outputs(&self) -> &[Value] {
+        &self.outputs
+    }
+
+    /// The nodes, each after those that it reads.
+    pub fn nodes(&self) -> &[Node] {
+        &self.nodes
+    }
+
+    /// The number of values, for side tables.
+    pub fn value_count(&self) -> usize {
+        self.types.len()
+    }
+
+    /// The type of a value.
+    pub fn ty(&self, value: Value) -> &Type {
+        &self.types[value.index()]
+    }
+
+    /// The shape of a value.
+    pub fn shape(&self, value: Value) -> &[usize] {
+        &self.ty(value).shape
+    }
+
+    /// The types of several values.
+    pub fn types(&self, values: &[Value]) -> Vec<Type> {
+        values.iter().map(|&value| self.ty(value).clone()).collect()
+    }
+
+    /// The node that defines a value, unless it is an input.
+    pub fn producer_id(&self, value: Value) -> Option<NodeId> {
+        self.producers[value.index()]
+    }
+
+    /// The node that defines a value, unless it is an input.
+    pub fn producer(&self, value: Value) -> Option<&Node> {
+        self.producer_id(value).map(|id| &self.nodes[id.index()])
+    }
+
+    /// The one number that fills a value, if it is a constant of one element or its broadcast.
+    pub fn splat(&self, mut value: Value) -> Option<Scalar> {
+        loop {
+            let node = self.producer(value)?;
+            match &node.op {
+                Op::Constant(data) if data.ty().elements() == 1 => return Some(data.get(0)),
+                Op::Broadcast { .. } | Op::Reshape(_) => value = node.operands[0],
+                _ => return None,
+            }
+        }
+    }
+
+    /// For each value, how often it is read by nodes or returned.
+    pub fn use_counts(&self) -> Vec<u32> {
+        let mut counts = vec![0; self.value_count()];
+        let operands = self.nodes.iter().flat_map(|node| &node.operands);
+        operands.chain(&self.outputs).for_each(|value| counts[value.index()] += 1);
+        counts
+    }
+
+    /// Whether any node, here or in a region, meets a condition.
+    pub fn any(&self, condition: &impl Fn(&Node) -> bool) -> bool {
+        let within = |node: &Node| node.regions.iter().any(|region| region.any(condition));
+        self.nodes.iter().any(|node| condition(node) || within(node))
+    }
+
+    /// The same nodes with other outputs.
+    pub fn with_outputs(&self, outputs: impl IntoIterator<Item = Value>) -> Self {
+        Self { outputs: outputs.into_iter().collect(), ..self.clone() }
+    }
+
+    /// Builds a graph with the same inputs, node by node. `lower` gets each node with its new
+    /// operands, and the builder set to its origin; it returns what stands for the results, which
+    /// is [`Builder::copy`] for a node that stays.
+    pub fn rewrite<E: From<crate::Error>>(
+        &self,
+        lower: impl FnMut(&mut Builder, &Node, &[Value]) -> Result<Values, E>,
+    ) -> Result<Self, E> {
+        let mut b = Builder::new();
+        let inputs = b.inputs(self.types(&self.inputs));
+        let outputs = b.inline_with(self, &inputs, lower)?;
+        Ok(b.finish(outputs)?)
+    }
+
+    /// Checks every op again, in regions too.
+    pub fn verify(&self) -> Result<()> {
+        self.nodes.iter().flat_map(|node| &node.regions).try_for_each(|region| region.verify())?;
+        self.rewrite(|b, node, operands| Ok(b.copy(node, operands))).map(drop)
+    }
+
+    fn meaning(&self) -> impl Iterator<Item = (&Op, &Values, &Vec<Arc<Graph>>)> {
+        self.nodes.iter().map(|node| (&node.op, &node.operands, &node.regions))
+    }
+}
+
+impl PartialEq for Graph {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.inputs, &self.outputs, &self.types) == (&other.inputs, &other.outputs, &other.types)
+            && self.meaning().eq(other.meaning())
+    }
+}
+
+impl Eq for Graph {}
+
+impl Hash for Graph {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (&self.inputs, &self.outputs, &self.types).hash(state);
+        self.meaning().for_each(|node| node.hash(state));
+    }
+}

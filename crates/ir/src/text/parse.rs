@@ -1,0 +1,111 @@
+//! Reads the text form back.
+
+use std::iter::Peekable;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use hashbrown::HashMap;
+
+use crate::{Builder, DType, Error, Graph, Op, Result, Source, Type, Value};
+
+/// How deep regions may nest.
+const MAX_DEPTH: usize = 64;
+
+impl FromStr for Graph {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let code = text.lines().map(|line| line.split("//").next().unwrap_or_default().trim());
+        let lines: Vec<_> = (1..).zip(code).filter(|(_, line)| !line.is_empty()).collect();
+        let mut parser = Parser { lines: lines.into_iter().peekable(), line: 1 };
+        let graph = parser.graph(0)?;
+        match parser.next() {
+            Ok(_) => Err(parser.expected("the end")),
+            Err(_) => Ok(graph),
+        }
+    }
+}
+
+pub(super) fn parse_type(text: &str) -> Option<Type> {
+    let (name, sizes) = text.strip_suffix(']')?.split_once('[')?;
+    let dtype = DType::ALL.into_iter().find(|dtype| dtype.to_string() == name)?;
+    let shape = sizes.split_terminator(',').map(|size| size.parse().ok());
+    Some(Type::new(dtype, shape.collect::<Option<Vec<_>>>()?)).filter(|ty| ty.check().is_ok())
+}
+
+struct Parser<'a> {
+    lines: Peekable<std::vec::IntoIter<(usize, &'a str)>>,
+    line: usize,
+}
+
+type Names<'a> = HashMap<&'a str, Value>;
+
+impl<'a> Parser<'a> {
+    fn graph(&mut self, depth: usize) -> Result<Graph> {
+        let header = self.next()?.strip_prefix('(').and_then(|rest| rest.strip_suffix(") {"));
+        let header = header.ok_or_else(|| self.expected("`(inputs) {`"))?;
+        if depth > MAX_DEPTH {
+            return Err(self.expected("at most 64 nested regions"));
+        }
+        let (mut b, mut names) = (Builder::new(), Names::new());
+        for input in items(header) {
+            let input = input.split_once(": ").and_then(|(name, ty)| Some((name, parse_type(ty)?)));
+            let (name, ty) = input.ok_or_else(|| self.expected("`%name: type`"))?;
+            names.insert(name, b.input(ty));
+        }
+        loop {
+            let line = self.next()?;
+            let Some(outputs) = line.strip_prefix("return") else {
+                self.node(line, &mut b, &mut names, depth)?;
+                continue;
+            };
+            let outputs = self.values(outputs, &names)?;
+            return if self.next()? == "}" { b.finish(outputs) } else { Err(self.expected("`}`")) };
+        }
+    }
+
+    fn node(
+        &mut self,
+        line: &'a str,
+        b: &mut Builder,
+        names: &mut Names<'a>,
+        depth: usize,
+    ) -> Result<()> {
+        let (results, call) =
+            line.split_once(" = ").ok_or_else(|| self.expected("`%name = op`"))?;
+        let call = call.rsplit_once(" : ").map_or(call, |(call, _types)| call);
+        let (op, operands) = call.split_at(call.find('%').unwrap_or(call.len()));
+        let op: Op = ron::from_str(op).map_err(|e| self.expected(&format!("an op: {}", e.code)))?;
+        let operands = self.values(operands, names)?;
+        b.origin.source = Source::new("text", self.line as u32);
+        let mut regions = Vec::new();
+        while self.lines.peek().is_some_and(|(_, line)| line.starts_with('(')) {
+            regions.push(Arc::new(self.graph(depth + 1)?));
+        }
+        let values = b.try_node(op, &operands, regions)?;
+        if items(results).count() != values.len() {
+            return Err(self.expected(&format!("{} results", values.len())));
+        }
+        names.extend(items(results).zip(values));
+        Ok(())
+    }
+
+    fn values(&self, list: &str, names: &Names<'_>) -> Result<Vec<Value>> {
+        let unknown = |name: &str| self.expected(&format!("a value, but {name} is not defined"));
+        items(list).map(|name| names.get(name).copied().ok_or_else(|| unknown(name))).collect()
+    }
+
+    fn next(&mut self) -> Result<&'a str> {
+        let (number, line) = self.lines.next().ok_or_else(|| self.expected("more text"))?;
+        self.line = number;
+        Ok(line)
+    }
+
+    fn expected(&self, what: &str) -> Error {
+        Error::Parse { line: self.line, problem: format!("expected {what}") }
+    }
+}
+
+fn items(list: &str) -> impl Iterator<Item = &str> {
+    list.trim().split_terminator(", ")
+}
