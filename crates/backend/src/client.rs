@@ -1,0 +1,167 @@
+//! The traits that a backend implements.
+
+use std::any::Any;
+use std::fmt::Debug;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use dyn_clone::DynClone;
+use meshloom_ir::{Graph, Literal, Type};
+use meshloom_mesh::{Device, Target};
+
+use crate::{Error, Result};
+
+/// A started backend. Clones share its devices.
+pub trait Client: DynClone + Debug + Send + Sync {
+    /// The name under which it is registered, which its devices carry too.
+    fn name(&self) -> &'static str;
+
+    /// Changes whenever serialized executables would no longer fit.
+    fn version(&self) -> String {
+        env!("CARGO_PKG_VERSION").into()
+    }
+
+    /// The index of this process among those that share the devices.
+    fn process(&self) -> usize {
+        0
+    }
+
+    /// The number of devices over all processes, unless the backend makes as many as are asked for.
+    fn device_count(&self) -> Option<usize> {
+        None
+    }
+
+    /// The first `count` devices over all processes, in the order that suits a mesh.
+    fn devices(&self, count: usize) -> Result<Vec<Device>>;
+
+    /// The hardware, for the cost model.
+    fn target(&self) -> Target {
+        Target::cpu()
+    }
+
+    /// Makes a buffer on a device of this process. `fill` writes all of its row-major bytes.
+    fn upload(&self, device: Device, ty: &Type, fill: Fill<'_>) -> Result<Buffer>;
+
+    /// Waits for a buffer, and copies it to the host.
+    fn get(&self, buffer: &Buffer) -> Result<Literal>;
+
+    /// Copies a tensor from the host to a device of this process.
+    fn put(&self, device: Device, data: &Literal) -> Result<Buffer> {
+        self.upload(device, data.ty(), &mut |bytes| {
+            bytes.copy_from_slice(data.bytes());
+            Ok(())
+        })
+    }
+
+    /// Moves a buffer to another device of this process. If this is its only handle, the backend
+    /// may hand the memory over instead of copying it.
+    fn transfer(&self, buffer: Buffer, to: Device) -> Result<Buffer> {
+        self.put(to, &self.get(&buffer)?)
+    }
+
+    /// Prepares a program to run.
+    fn compile(&self, program: &Program) -> Result<Arc<dyn Executable>>;
+
+    /// Restores the executable of `program` from what [`Executable::serialize`] gave.
+    fn deserialize(&self, _program: &Program, _bytes: &[u8]) -> Result<Arc<dyn Executable>> {
+        Err(Error::Compile(format!("the backend `{}` stores no executables", self.name())))
+    }
+}
+
+dyn_clone::clone_trait_object!(Client);
+
+/// Writes the bytes of a new buffer.
+pub type Fill<'a> = &'a mut dyn FnMut(&mut [u8]) -> Result<()>;
+
+/// A compiled program. Several threads may run it, and others, at once.
+pub trait Executable: Debug + Send + Sync {
+    /// Runs the program, perhaps asynchronously. Arguments and results have a list for each of the
+    /// program's devices that belongs to this process, in the program's order.
+    ///
+    /// An aliased argument is overwritten only if this call holds its only handle.
+    fn run(&self, arguments: Vec<Vec<Buffer>>) -> Result<Vec<Vec<Buffer>>>;
+
+    /// Bytes from which [`Client::deserialize`] restores it, if the backend has such a form.
+    fn serialize(&self) -> Result<Option<Vec<u8>>> {
+        Ok(None)
+    }
+}
+
+/// A handle to a tensor on one device. It never changes while two handles exist.
+pub type Buffer = Arc<dyn DeviceBuffer>;
+
+/// A backend's storage for one tensor.
+pub trait DeviceBuffer: Any + Debug + Send + Sync {
+    /// The type of the tensor.
+    fn ty(&self) -> &Type;
+
+    /// Where it is.
+    fn device(&self) -> Device;
+
+    /// Waits until it has been computed, and reports a failure to do so.
+    fn wait(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+impl dyn DeviceBuffer {
+    /// The backend's own type, or an error for a buffer of another backend.
+    pub fn downcast<T: DeviceBuffer>(&self) -> Result<&T> {
+        let foreign =
+            || Error::Argument(format!("a buffer on {} is another backend's", self.device()));
+        (self as &dyn Any).downcast_ref().ok_or_else(foreign)
+    }
+}
+
+/// What every device of a group runs.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Program {
+    /// The per-device graph. It has no `Gradient`, `Batched`, `Manual` or `Accumulate`.
+    pub graph: Arc<Graph>,
+    /// The devices by position, which is what the graph's axes count.
+    pub devices: Vec<Device>,
+    /// Pairs of an input and an output of the same type that may share memory.
+    pub aliases: Vec<(usize, usize)>,
+    /// How many devices are busy while it runs, those of other pipeline stages included. A backend
+    /// whose devices share cores divides them by this.
+    pub busy_devices: usize,
+}
+
+impl Program {
+    /// A program that donates nothing, and runs alone.
+    pub fn new(graph: impl Into<Arc<Graph>>, devices: Vec<Device>) -> Self {
+        Self { graph: graph.into(), busy_devices: devices.len(), devices, aliases: Vec::new() }
+    }
+
+    /// Checks the arguments of [`Executable::run`] in process `process`.
+    pub fn check_arguments(&self, process: usize, arguments: &[Vec<Buffer>]) -> Result<()> {
+        let local = || self.devices.iter().filter(|device| device.process() == process);
+        let inputs = self.graph.inputs();
+        if local().count() != arguments.len() || arguments.iter().any(|a| a.len() != inputs.len()) {
+            let (count, devices) = (inputs.len(), local().count());
+            return Err(Error::Argument(format!(
+                "expected {count} arguments on {devices} devices"
+            )));
+        }
+        for (&device, own) in local().zip(arguments) {
+            for (index, (buffer, &input)) in own.iter().zip(inputs).enumerate() {
+                let (wanted, given, at) = (self.graph.ty(input), buffer.ty(), buffer.device());
+                if (given, at) != (wanted, device) {
+                    return Err(Error::Argument(format!(
+                        "argument {index} is {given} on {at}, not {wanted} on {device}"
+                    )));
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// How to start a backend.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ClientOptions {
+    /// The library of a backend that loads one.
+    pub plugin: Option<PathBuf>,
+}
