@@ -21,6 +21,7 @@ mod infer;
 mod literal;
 mod op;
 mod origin;
+mod rule;
 mod shorthand;
 mod simplify;
 mod text;
@@ -36,5 +37,6 @@ pub use op::{
     BinaryOp, Collective, Direction, DotDims, IndexDims, Op, Padding, Reducer, UnaryOp, WindowDim,
 };
 pub use origin::{Origin, Phase, Source};
+pub use rule::{Factor, FactorKind, FactorsOfDims, Rule};
 pub use simplify::{prune, simplify};
 pub use types::{DType, Shape, Type};

@@ -75,6 +75,8 @@ pub struct Origin {
     pub phase: Phase,
     /// For an op that runs once for each microbatch, its pipeline stage.
     pub stage: Option<u16>,
+    /// For an op that the compiler added, such as a collective, why it did.
+    pub reason: Option<Arc<str>>,
 }
 
 impl Origin {

@@ -1,0 +1,243 @@
+//! The current strategy of every site, and what strategies cost.
+
+use hashbrown::HashMap;
+use meshloom_ir::{Collective, Composite, FactorKind, Graph, Node, Op, Reducer, Rule, Type};
+use meshloom_mesh::Axes;
+use meshloom_sharding::Sharding;
+use smallvec::SmallVec;
+
+use super::problem::{Port, Problem, Site};
+use crate::access::{Access, foreign};
+use crate::cost::{Prices, flop_seconds, reads, shard_bytes, writes};
+use crate::strategy::Strategy;
+
+/// The weight of a contraction's work beyond the share that it was promised.
+const INSISTENCE: f64 = 1e3;
+
+/// An interned sharding.
+pub(super) type Layout = u32;
+
+/// A strategy, with the layouts and the cost that follow from it.
+#[derive(Clone)]
+pub(super) struct Label {
+    pub(super) strategy: Strategy,
+    pub(super) operands: SmallVec<[Layout; 4]>,
+    pub(super) results: SmallVec<[Layout; 4]>,
+    pub(super) cost: f64,
+}
+
+pub(super) struct Labelling<'a> {
+    pub(super) problem: &'a Problem<'a>,
+    pub(super) labels: Vec<Label>,
+    prices: Prices<'a>,
+    memory_price: f64,
+    /// For each site, the share of its contraction that a device may do without penalty.
+    allowed: Vec<f64>,
+    outputs_fixed: bool,
+    shardings: Vec<Sharding>,
+    layouts: HashMap<Sharding, Layout>,
+    /// For each link, the first of its type.
+    type_ids: Vec<usize>,
+    reshards: HashMap<(usize, Layout, Layout), f64>,
+}
+
+impl<'a> Labelling<'a> {
+    /// Replicates everything that is not pinned.
+    pub(super) fn new(problem: &'a Problem<'a>, prices: Prices<'a>, memory_price: f64) -> Self {
+        let mut types = HashMap::new();
+        let links = problem.links.iter().enumerate();
+        let mut labelling = Self {
+            problem,
+            labels: Vec::new(),
+            prices,
+            memory_price,
+            allowed: vec![1.0; problem.sites.len()],
+            outputs_fixed: false,
+            shardings: Vec::new(),
+            layouts: HashMap::new(),
+            type_ids: links.map(|(index, link)| *types.entry(link.ty).or_insert(index)).collect(),
+            reshards: HashMap::new(),
+        };
+        for (index, site) in problem.sites.iter().enumerate() {
+            let mut strategy = Strategy::replicated(&site.rule);
+            for (axes, pin) in strategy.factors.iter_mut().zip(&site.pins) {
+                *axes = pin.clone().unwrap_or_default();
+            }
+            let label = labelling.label(index, strategy);
+            labelling.labels.push(label);
+        }
+        labelling
+    }
+
+    /// Makes sharing out a contraction worth almost any traffic.
+    pub(super) fn insist_on_sharing(&mut self) {
+        self.allow(|_, _| 0.0);
+    }
+
+    /// From now on no contraction may be shared out less, and the outputs stay as they are.
+    pub(super) fn keep_sharing_and_outputs(&mut self) {
+        self.outputs_fixed = true;
+        self.allow(|site, strategy| strategy.share(&site.rule));
+    }
+
+    fn allow(&mut self, share: impl Fn(&Site<'_>, &Strategy) -> f64) {
+        for (index, site) in self.problem.sites.iter().enumerate() {
+            self.allowed[index] = share(site, &self.labels[index].strategy);
+            self.labels[index].cost = self.cost(index, &self.labels[index]);
+        }
+    }
+
+    pub(super) fn into_strategies(self) -> Vec<Strategy> {
+        self.labels.into_iter().map(|label| label.strategy).collect()
+    }
+
+    /// Whether a site may take a strategy.
+    pub(super) fn permits(&self, index: usize, strategy: &Strategy) -> bool {
+        let site = &self.problem.sites[index];
+        let kept = |(pin, axes): (&Option<Axes>, &Axes)| pin.as_ref().is_none_or(|pin| pin == axes);
+        site.pins.iter().zip(&strategy.factors).all(kept)
+            && (!self.outputs_fixed || !site.is_output || *strategy == self.labels[index].strategy)
+            && strategy.is_valid(&site.rule)
+    }
+
+    pub(super) fn label(&mut self, site: usize, strategy: Strategy) -> Label {
+        let rule = &self.problem.sites[site].rule;
+        let operands =
+            (0..rule.operands.len()).map(|i| self.intern(strategy.operand(rule, i))).collect();
+        let results =
+            (0..rule.results.len()).map(|i| self.intern(strategy.result(rule, i))).collect();
+        let label = Label { strategy, operands, results, cost: 0.0 };
+        Label { cost: self.cost(site, &label), ..label }
+    }
+
+    pub(super) fn sharding(&self, layout: Layout) -> &Sharding {
+        &self.shardings[layout as usize]
+    }
+
+    /// The cost of taking one value of a link from one layout to another.
+    pub(super) fn reshard(&mut self, link: usize, from: Layout, to: Layout) -> f64 {
+        if from == to {
+            return 0.0;
+        }
+        let (ty, all) = (self.problem.links[link].ty, &self.shardings);
+        let cost = || self.prices.reshard(ty, &all[from as usize], &all[to as usize]);
+        *self.reshards.entry((self.type_ids[link], from, to)).or_insert_with(cost)
+    }
+
+    fn intern(&mut self, sharding: Sharding) -> Layout {
+        *self.layouts.entry(sharding).or_insert_with_key(|sharding| {
+            self.shardings.push(sharding.clone());
+            self.shardings.len() as Layout - 1
+        })
+    }
+
+    fn cost(&self, index: usize, label: &Label) -> f64 {
+        let site = &self.problem.sites[index];
+        let holding = site.ports.iter().map(|&(port, link)| match port {
+            Port::Result(result) => self.holding(site, link, self.sharding(label.results[result])),
+            Port::Operand(_) => 0.0,
+        });
+        let holding: f64 = holding.sum();
+        let Some((graph, node)) = site.node else { return holding };
+        let bytes = |value, layout| shard_bytes(graph.ty(value), self.sharding(layout));
+        let operands = node.operands.iter().zip(&label.operands).enumerate();
+        let read: f64 =
+            operands.map(|(i, (&x, &layout))| reads(&node.op, i) * bytes(x, layout)).sum();
+        let written: f64 =
+            node.results.iter().zip(&label.results).map(|(&y, &layout)| bytes(y, layout)).sum();
+        let share = label.strategy.share(&site.rule);
+        let weighted =
+            self.prices.local * share + INSISTENCE * (share - self.allowed[index]).max(0.0);
+        let exchanges = label.strategy.divided().map(|(factor, axes)| {
+            let sent = match site.rule.factors[factor].kind {
+                FactorKind::Merge => merge_bytes(&node.op, written, axes.size()),
+                FactorKind::Pass if !matches!(node.op, Op::Reshape(_)) => 0.0,
+                _ => self.halo_bytes(graph, node, &site.rule, label, factor),
+            };
+            if sent > 0.0 { self.prices.collective(sent, axes) } else { 0.0 }
+        });
+        let running = weighted * flop_seconds(graph, node, self.prices.target)
+            + self.prices.memory(read + writes(&node.op) * written)
+            + exchanges.sum::<f64>();
+        site.weight * running + holding
+    }
+
+    /// The cost of the memory that a link's values take.
+    fn holding(&self, site: &Site<'_>, link: usize, sharding: &Sharding) -> f64 {
+        let link = &self.problem.links[link];
+        let mut bytes = link.count * shard_bytes(link.ty, sharding);
+        let Some((_, node)) = site.node else {
+            return self.prices.memory(bytes / 64.0)
+                + if link.held { self.memory_price * bytes } else { 0.0 };
+        };
+        if node.op != Op::Accumulate {
+            // A sum is settled as soon as it is made.
+            bytes /= sharding.pending.size() as f64;
+        }
+        // Keeping a gathered weight for the backward pass must cost more than gathering it again.
+        let runs = link.uses.iter().map(|reader| reader.weight).fold(0.0, f64::max);
+        let regather =
+            if link.copy_of_input { 1.5 * runs / self.prices.target.slow.bandwidth } else { 0.0 };
+        if link.held { bytes * (self.memory_price + regather) } else { 0.0 }
+    }
+
+    /// The bytes that a device fetches from its neighbours along a factor.
+    fn halo_bytes(
+        &self,
+        graph: &Graph,
+        node: &Node,
+        rule: &Rule,
+        label: &Label,
+        factor: usize,
+    ) -> f64 {
+        let operands: SmallVec<[&Type; 4]> = node.operands.iter().map(|&x| graph.ty(x)).collect();
+        let (result, parts) = (graph.ty(node.results[0]), label.strategy.factors[factor].size());
+        let size = rule.factors[factor].size;
+        let fetched = |ty: &Type, layout, dim: usize, rows: usize| {
+            let sharding = self.sharding(layout);
+            shard_bytes(ty, sharding) * rows as f64
+                / ty.shape[dim].div_ceil(sharding.dims[dim].size()) as f64
+        };
+        if matches!(node.op, Op::Reshape(_)) {
+            // An uneven major factor has other shards than the dimension that it is part of.
+            let sides = [
+                (operands[0], label.operands[0], &rule.operands[0]),
+                (result, label.results[0], &rule.results[0]),
+            ];
+            let retile = |(ty, layout, dims): (&Type, Layout, _)| {
+                let dim = Rule::dim_of(dims, factor).filter(|_| !size.is_multiple_of(parts))?;
+                let (n, block) =
+                    (ty.shape[dim], (size.div_ceil(parts) * (ty.shape[dim] / size)) as i64);
+                let rows = foreign(n, n.div_ceil(parts), parts, |i| {
+                    i as i64 * block..(i as i64 + 1) * block
+                });
+                Some(fetched(ty, layout, dim, rows))
+            };
+            return sides.into_iter().filter_map(retile).sum();
+        }
+        let halo = |(i, &ty): (usize, &&Type)| {
+            let dim = Rule::dim_of(&rule.operands[i], factor)
+                .filter(|_| graph.splat(node.operands[i]).is_none())?;
+            let (access, n) = (Access::of(&node.op, &operands, result, i, dim)?, ty.shape[dim]);
+            Some(fetched(
+                ty,
+                label.operands[i],
+                dim,
+                foreign(n, n.div_ceil(parts), parts, |at| access.needed(at, parts)),
+            ))
+        };
+        operands.iter().enumerate().filter_map(halo).sum()
+    }
+}
+
+/// The bytes that a device sends to merge results of `bytes` among `group` devices.
+fn merge_bytes(op: &Op, bytes: f64, group: usize) -> f64 {
+    let all_reduce = Collective::AllReduce(Reducer::Max).bytes_sent(bytes, group);
+    match op {
+        Op::TopK(_) | Op::Reduce { reducer: Reducer::Region, .. } => {
+            Collective::AllGather(0).bytes_sent(bytes, group)
+        }
+        Op::Composite(Composite::CrossEntropy) => 1.5 * all_reduce,
+        _ => all_reduce,
+    }
+}

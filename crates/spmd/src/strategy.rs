@@ -1,0 +1,126 @@
+//! How one op is divided among the devices, and the shardings that follow from that.
+
+use meshloom_ir::{FactorKind, FactorsOfDims, Rule};
+use meshloom_mesh::{Axes, Axis};
+use meshloom_sharding::Sharding;
+
+/// The axes that divide each factor of an op's [`Rule`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Strategy {
+    pub(crate) factors: Vec<Axes>,
+    /// The axes along which a linear op runs on addends.
+    pub(crate) pending: Axes,
+}
+
+impl Strategy {
+    /// Every device does all of the work.
+    pub(crate) fn replicated(rule: &Rule) -> Self {
+        Self { factors: vec![Axes::default(); rule.factors.len()], pending: Axes::default() }
+    }
+
+    /// The layout that an operand must have.
+    pub(crate) fn operand(&self, rule: &Rule, index: usize) -> Sharding {
+        let mut pending = Axes::default();
+        if rule.linear.contains(&index) {
+            pending = self.pending.clone();
+        }
+        if rule.accumulates && index == 0 {
+            pending.extend(self.summed(rule, &rule.results[0]));
+        }
+        self.sharding(&rule.operands[index], &pending)
+    }
+
+    /// The layout that a result gets.
+    pub(crate) fn result(&self, rule: &Rule, index: usize) -> Sharding {
+        let dims = &rule.results[index];
+        self.sharding(dims, &self.pending.iter().copied().chain(self.summed(rule, dims)).collect())
+    }
+
+    /// The factors that are divided, with their axes.
+    pub(crate) fn divided(&self) -> impl Iterator<Item = (usize, &Axes)> {
+        self.factors.iter().enumerate().filter(|(_, axes)| !axes.is_empty())
+    }
+
+    /// Stops using `axes`.
+    pub(crate) fn release(&mut self, axes: &[Axis]) {
+        for own in self.factors.iter_mut().chain([&mut self.pending]) {
+            if axes.iter().any(|&axis| own.overlaps(axis)) {
+                *own = own.without(axes);
+            }
+        }
+    }
+
+    /// Splits a dimension, given by its factors, over exactly `axes`, which nothing else keeps.
+    pub(crate) fn split(&mut self, rule: &Rule, dim: &[u8], axes: &Axes) -> Option<()> {
+        self.release(axes);
+        let sizes: Vec<_> = dim.iter().map(|&factor| rule.factors[factor as usize].size).collect();
+        let mut shares = spread(axes, &sizes).unwrap_or_else(|| vec![axes.clone()]).into_iter();
+        dim.iter()
+            .for_each(|&factor| self.factors[factor as usize] = shares.next().unwrap_or_default());
+        (!dim.is_empty() || axes.is_empty()).then_some(())
+    }
+
+    /// Whether every dimension comes out as one flat split.
+    pub(crate) fn is_valid(&self, rule: &Rule) -> bool {
+        let parts = |&factor: &u8| {
+            (self.factors[factor as usize].size(), rule.factors[factor as usize].size)
+        };
+        let flat = |dim: &[u8]| match dim.iter().rposition(|factor| parts(factor).0 > 1) {
+            None | Some(0) => true,
+            Some(last) => {
+                let (minor_parts, minor_size) = parts(&dim[last]);
+                dim[..last].iter().map(parts).all(|(parts, size)| parts == size)
+                    && minor_size.is_multiple_of(minor_parts)
+            }
+        };
+        self.divided().all(|(factor, _)| rule.factors[factor].kind != FactorKind::Whole)
+            && rule.operands.iter().chain(&rule.results).flatten().all(|dim| flat(dim))
+    }
+
+    /// The part of the op's work that the busiest device does.
+    pub(crate) fn share(&self, rule: &Rule) -> f64 {
+        let share = |(factor, axes): (usize, &Axes)| {
+            let size = rule.factors[factor].size.max(1);
+            size.div_ceil(axes.size()) as f64 / size as f64
+        };
+        self.divided().map(share).product()
+    }
+
+    /// The axes of the factors that leave addends in a result with these dimensions.
+    fn summed(&self, rule: &Rule, dims: &FactorsOfDims) -> impl Iterator<Item = Axis> {
+        let sums = |factor: usize| {
+            matches!(rule.factors[factor].kind, FactorKind::Sum | FactorKind::Indexed)
+                && Rule::dim_of(dims, factor).is_none()
+        };
+        self.divided()
+            .filter(move |&(factor, _)| sums(factor))
+            .flat_map(|(_, axes)| axes.iter().copied())
+    }
+
+    fn sharding(&self, dims: &FactorsOfDims, pending: &Axes) -> Sharding {
+        let axes = |dim: &[u8]| {
+            dim.iter().flat_map(|&f| self.factors[f as usize].iter().copied()).collect()
+        };
+        Sharding { dims: dims.iter().map(|dim| axes(dim)).collect(), pending: pending.sorted() }
+    }
+}
+
+/// Shares `axes` out among factors of the given sizes so that no data moves, if that can be done.
+fn spread(axes: &Axes, sizes: &[usize]) -> Option<Vec<Axes>> {
+    let mut shares = vec![Axes::default(); sizes.len()];
+    let mut factor = 0;
+    for &(mut axis) in axes.iter() {
+        while axis.size() > 1 {
+            let room = sizes.get(factor)? / shares[factor].size();
+            let taken = room.min(axis.size());
+            if !room.is_multiple_of(taken) || !axis.size().is_multiple_of(taken) {
+                return None;
+            }
+            let (major, rest) = axis.split(taken);
+            shares[factor].push(major);
+            factor += usize::from(taken == room);
+            axis = rest;
+        }
+    }
+    Some(shares)
+}
