@@ -1,12 +1,13 @@
 //! The traits that a backend implements.
 
 use std::any::Any;
+use std::collections::BTreeSet;
 use std::fmt::Debug;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use dyn_clone::DynClone;
-use meshloom_ir::{Graph, Literal, Type};
+use meshloom_ir::{Graph, Literal, Node, Op, Type};
 use meshloom_mesh::{Device, Target};
 
 use crate::{Error, Result};
@@ -132,6 +133,38 @@ impl Program {
     /// A program that donates nothing, and runs alone.
     pub fn new(graph: impl Into<Arc<Graph>>, devices: Vec<Device>) -> Self {
         Self { graph: graph.into(), busy_devices: devices.len(), devices, aliases: Vec::new() }
+    }
+
+    /// Checks that the devices are distinct and of `backend`, that every collective's group is
+    /// among them, and that each alias pairs an input and an output of its own, of one type.
+    pub fn check(&self, backend: &str) -> Result<()> {
+        let (graph, devices) = (&self.graph, &self.devices);
+        let distinct = devices.iter().collect::<BTreeSet<_>>().len() == devices.len();
+        let spills = |node: &Node| match &node.op {
+            Op::Collective { axes, .. } => {
+                axes.iter().any(|axis| !devices.len().is_multiple_of(axis.period()))
+            }
+            _ => false,
+        };
+        let (mut inputs, mut outputs) = (BTreeSet::new(), BTreeSet::new());
+        let mut is_sound = |&(input, output): &(usize, usize)| {
+            let pair = graph.inputs().get(input).zip(graph.outputs().get(output));
+            pair.is_some_and(|(&input, &output)| graph.ty(input) == graph.ty(output))
+                && inputs.insert(input)
+                && outputs.insert(output)
+        };
+        let problem =
+            if devices.is_empty() || !distinct || devices.iter().any(|d| d.backend() != backend) {
+                format!("a program needs distinct devices of `{backend}`, but has {devices:?}")
+            } else if graph.any(&spills) {
+                format!("a collective's axes do not fit the program's {} devices", devices.len())
+            } else if let Some((input, output)) = self.aliases.iter().find(|alias| !is_sound(alias))
+            {
+                format!("input {input} cannot share memory with output {output}")
+            } else {
+                return Ok(());
+            };
+        Err(Error::Compile(problem))
     }
 
     /// Checks the arguments of [`Executable::run`] in process `process`.

@@ -18,6 +18,7 @@
 //! ```
 
 mod client;
+pub mod conformance;
 mod error;
 mod reference;
 mod registry;

@@ -39,6 +39,7 @@ impl Client for Reference {
     }
 
     fn compile(&self, program: &Program) -> Result<Arc<dyn Executable>> {
+        program.check(NAME)?;
         Ok(Arc::new(Interpreted(program.clone())))
     }
 }

@@ -37,5 +37,5 @@ pub use isa::{Isa, prefetch};
 pub use matrix::{Matrix, MatrixMut};
 pub use norm::{Moments, norm, norm_backward};
 pub use pointwise::{Narrow, Routine, Words};
-pub use reduce::{dot, max, sum};
+pub use reduce::{accumulate, dot, max, sum};
 pub use softmax::{log_sum_exp, scaled_softmax};

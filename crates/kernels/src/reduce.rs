@@ -30,6 +30,16 @@ pub fn max(isa: Isa, values: &[f32]) -> f32 {
     })
 }
 
+/// Adds each of `values` to its own total. Panics if the lengths differ.
+pub fn accumulate(isa: Isa, totals: &mut [f64], values: &[f32]) {
+    assert_eq!(totals.len(), values.len());
+    vectorized!(isa, {
+        for (total, value) in totals.iter_mut().zip(values) {
+            *total += f64::from(*value);
+        }
+    });
+}
+
 const LANES: usize = 64;
 const RUN: usize = 32 * LANES;
 

@@ -7,7 +7,7 @@ use crate::isa::prefetch;
 
 /// The operands of one tile. Strides count elements.
 #[derive(Clone, Copy)]
-pub(super) struct Tile {
+pub(super) struct Tile<'a> {
     pub rows: usize,
     pub cols: usize,
     pub depth: usize,
@@ -23,6 +23,9 @@ pub(super) struct Tile {
     pub addend_stride: usize,
     pub c: *mut f32,
     pub c_stride: usize,
+    /// Matrices to prefetch, and the tile's place in them.
+    pub upcoming: &'a [Matrix<'a>],
+    pub corner: [usize; 2],
 }
 
 /// Walks over the operand that will be packed next, fetching it from memory while the arithmetic
@@ -94,7 +97,7 @@ impl Lookahead {
 #[inline(always)]
 pub(super) unsafe fn multiply<S: Simd, const ROWS: usize, const VECTORS: usize>(
     simd: S,
-    tile: &Tile,
+    tile: &Tile<'_>,
     lookahead: &mut Lookahead,
 ) {
     let lanes = S::F32_LANES;
@@ -114,6 +117,10 @@ pub(super) unsafe fn multiply<S: Simd, const ROWS: usize, const VECTORS: usize>(
                 if !tile.addend.is_null() && tile.addend != tile.c {
                     prefetch(tile.addend.wrapping_add(fetched * tile.addend_stride + col));
                 }
+            }
+            for matrix in tile.upcoming {
+                let row = matrix.at(tile.corner[0] + fetched, tile.corner[1]);
+                (0..VECTORS * lanes).step_by(LINE).for_each(|col| prefetch(row.wrapping_add(col)));
             }
             fetched += 1;
         }
@@ -163,7 +170,7 @@ pub(super) unsafe fn multiply<S: Simd, const ROWS: usize, const VECTORS: usize>(
 /// # Safety
 /// As for [`multiply`].
 #[inline(always)]
-unsafe fn store_edge(tile: &Tile, sums: &[f32], width: usize) {
+unsafe fn store_edge(tile: &Tile<'_>, sums: &[f32], width: usize) {
     for (row, sums) in sums.chunks_exact(width).take(tile.rows).enumerate() {
         for (col, sum) in sums[..tile.cols].iter().enumerate() {
             // SAFETY: the position is inside the tile.

@@ -21,6 +21,7 @@ pub struct Gemm<'a> {
     b: Matrix<'a>,
     alpha: f32,
     addend: Addend<'a>,
+    upcoming: &'a [Matrix<'a>],
 }
 
 /// What is added to a product.
@@ -41,7 +42,7 @@ impl<'a> Gemm<'a> {
     /// The plain product. Panics if the inner sizes differ.
     pub fn new(a: Matrix<'a>, b: Matrix<'a>) -> Self {
         assert_eq!(a.cols, b.rows, "the inner sizes differ");
-        Self { a, b, alpha: 1.0, addend: Addend::Zero }
+        Self { a, b, alpha: 1.0, addend: Addend::Zero, upcoming: &[] }
     }
 
     /// Multiplies the product by `alpha`.
@@ -58,6 +59,13 @@ impl<'a> Gemm<'a> {
             assert!(matrix.col_stride == 1 || matrix.cols <= 1, "the addend's rows are strided");
         }
         Self { addend, ..self }
+    }
+
+    /// Names matrices, shaped like the output, that an epilogue is going to read. Each tile of
+    /// them is fetched from memory while that tile of the product is computed.
+    #[must_use]
+    pub fn prefetching(self, upcoming: &'a [Matrix<'a>]) -> Self {
+        Self { upcoming, ..self }
     }
 
     /// The product that gives one rectangle of the output. Threads share work by rectangles.
@@ -116,7 +124,7 @@ fn blocked<S: Simd, const ROWS: usize>(
     c: &MatrixMut<'_>,
     epilogue: Epilogue<'_>,
 ) {
-    let Gemm { a, b, alpha, addend } = gemm;
+    let Gemm { a, b, alpha, addend, upcoming } = gemm;
     let (lanes, width) = (S::F32_LANES, VECTORS * S::F32_LANES);
     let block_rows = even_step(c.rows, MAX_ROWS, ROWS);
     let block_depth = even_step(a.cols, MAX_DEPTH, 16);
@@ -193,6 +201,8 @@ fn blocked<S: Simd, const ROWS: usize>(
                         addend_stride,
                         c: c.at(row, col),
                         c_stride: c.row_stride,
+                        upcoming: if depth.end == gemm.a.cols { upcoming } else { &[] },
+                        corner: [row, col],
                     };
                     // SAFETY: the tile is inside `a`, `c` and the addend, whose shapes were
                     // checked. Its rows of `b` are whole vectors, or packed and padded to them.
@@ -220,7 +230,7 @@ fn blocked<S: Simd, const ROWS: usize>(
 #[inline(always)]
 unsafe fn run_tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
     simd: S,
-    tile: &Tile,
+    tile: &Tile<'_>,
     lookahead: &mut Lookahead,
 ) {
     simd.vectorize(

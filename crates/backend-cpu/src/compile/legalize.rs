@@ -1,0 +1,72 @@
+//! Rewrites a graph into the forms that have fast kernels.
+
+use meshloom_ir::{
+    BinaryOp, Builder, Collective, DType, Graph, Node, Op, Reducer, Result, Value, Values,
+    decompose, prune,
+};
+
+pub(super) fn legalize(graph: &Graph) -> Result<Graph> {
+    let graph = decompose(graph, &|_, first| first.dtype != DType::F64)?;
+    let mut b = Builder::new();
+    let inputs = b.inputs(graph.types(graph.inputs()));
+    let outputs = inline(&mut b, &graph, &inputs)?;
+    prune(&b.finish(outputs)?)
+}
+
+fn inline(b: &mut Builder, graph: &Graph, inputs: &[Value]) -> Result<Vec<Value>> {
+    let uses = graph.use_counts();
+    b.inline_with(graph, inputs, |b, node, x| {
+        if node.op == Op::Remat {
+            return inline(b, &node.regions[0], x).map(Values::from);
+        }
+        if node.op == Op::Binary(BinaryOp::Add) {
+            for side in (0..2).filter(|&side| uses[node.operands[side].index()] == 1) {
+                if let Some(sum) = scatter_onto(b, x[side], x[1 - side]) {
+                    return Ok(sum);
+                }
+            }
+        }
+        Ok(match in_f32(b, node, x) {
+            Some(op) => {
+                let wide: Values =
+                    x.iter().map(|&x| b.convert(x, b.ty(x).dtype.accumulator())).collect();
+                let results = b.try_node(op, &wide, Vec::new())?;
+                let narrow = |(new, &old)| b.convert(new, graph.ty(old).dtype);
+                results.into_iter().zip(&node.results).map(narrow).collect()
+            }
+            None => b.copy(node, x),
+        })
+    })
+}
+
+/// `scatter(zeros, updates) + other` as `scatter(other, updates)`, which keeps the gradient of a
+/// lookup sparse.
+fn scatter_onto(b: &mut Builder, sparse: Value, other: Value) -> Option<Values> {
+    let scatter = b.producer(sparse)?;
+    let adds = matches!(scatter.op, Op::Scatter { combine: Some(Reducer::Sum), .. });
+    if !adds || b.splat(scatter.operands[0])?.float() != 0.0 {
+        return None;
+    }
+    let mut scatter = scatter.clone();
+    scatter.operands[0] = other;
+    Some(b.copy(&scatter, &scatter.operands))
+}
+
+/// The `f32` form of an op that sums 16-bit floats.
+fn in_f32(b: &Builder, node: &Node, x: &[Value]) -> Option<Op> {
+    let widens = |dtype: DType| dtype.accumulator() == DType::F32;
+    if !widens(b.ty(*x.first()?).dtype) {
+        return None;
+    }
+    let mut op = node.op.clone();
+    match &mut op {
+        Op::Dot { dtype, .. } | Op::Conv { dtype, .. } if widens(*dtype) => *dtype = DType::F32,
+        Op::Composite(composite) if !composite.is_elementwise() => {}
+        Op::Scatter { combine: Some(Reducer::Sum), .. } => {}
+        Op::Collective {
+            kind: Collective::AllReduce(_) | Collective::ReduceScatter(_), ..
+        } => {}
+        _ => return None,
+    }
+    Some(op)
+}

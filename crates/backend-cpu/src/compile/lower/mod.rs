@@ -1,0 +1,219 @@
+//! Turns each node into views and tasks, without fusing anything yet.
+
+mod contraction;
+mod movement;
+mod pointwise;
+
+use meshloom_backend::{Error, Result};
+use meshloom_ir::{Composite, DType, Graph, Node, Op, Reducer, Type, Value};
+
+use super::{Draft, Storage, compile};
+use crate::plan::{Kernel, Place, Plan, Task};
+use crate::view::{Slot, View};
+
+pub(super) fn lower(graph: &Graph, aliases: &[(usize, usize)]) -> Result<Draft> {
+    let mut l = Lowering { draft: Draft::default(), graph, transposes: sole_transposes(graph) };
+    let mut views = vec![None; graph.value_count()];
+    for (index, &input) in graph.inputs().iter().enumerate() {
+        views[input.index()] = Some(l.placed(graph.ty(input), Some(Place::Block(index))));
+    }
+    l.draft.arguments = graph.inputs().len();
+    let view = |views: &[Option<View>], value: &Value| {
+        views[value.index()].clone().expect("a value is defined before it is read")
+    };
+    for node in graph.nodes() {
+        let operands: Vec<_> = node.operands.iter().map(|value| view(&views, value)).collect();
+        for (value, result) in node.results.iter().zip(l.node(node, &operands)?) {
+            views[value.index()] = Some(result);
+        }
+    }
+    for output in graph.outputs() {
+        let slot = l.returned(&view(&views, output));
+        l.draft.outputs.push(slot);
+    }
+    let mut draft = l.draft;
+    for &(input, output) in aliases {
+        draft.slots[input].donated = true;
+        draft.slots[draft.outputs[output]].replaces = Some(input);
+    }
+    Ok(draft)
+}
+
+struct Lowering<'a> {
+    draft: Draft,
+    graph: &'a Graph,
+    /// For each value whose only reader is a transpose, that permutation.
+    transposes: Vec<Option<&'a [usize]>>,
+}
+
+fn sole_transposes(graph: &Graph) -> Vec<Option<&[usize]>> {
+    let (uses, mut orders) = (graph.use_counts(), vec![None; graph.value_count()]);
+    for node in graph.nodes() {
+        if let Op::Transpose(order) = &node.op
+            && uses[node.operands[0].index()] == 1
+        {
+            orders[node.operands[0].index()] = Some(&order[..]);
+        }
+    }
+    orders
+}
+
+impl Lowering<'_> {
+    fn node(&mut self, node: &Node, x: &[View]) -> Result<Vec<View>> {
+        let types = self.graph.types(&node.results);
+        if types.iter().all(|ty| ty.elements() == 0) {
+            return Ok(types.iter().map(|ty| self.fresh(ty)).collect());
+        }
+        let kernel = match &node.op {
+            op if op.is_marker() => return Ok(x.to_vec()),
+            Op::Manual { .. } | Op::Gradient { .. } | Op::Batched { .. } | Op::Accumulate => {
+                let (name, source) = (node.op.name(), &node.origin.source);
+                return Err(Error::Compile(format!("`{name}` at {source} has not been lowered")));
+            }
+            Op::While | Op::Case => return self.control(node, x, &types),
+            Op::Collective { axes, kind } => {
+                Kernel::Collective { axes: axes.clone(), kind: kind.clone() }
+            }
+            Op::AxisIndex(axes) => Kernel::AxisIndex(axes.clone()),
+            op => {
+                let filled = x.iter().all(|view| view.elements() > 0);
+                if let Some(view) = self.movement(op, x, &types[0]) {
+                    return Ok(vec![view]);
+                } else if filled && let Some(view) = self.arithmetic(node, x, &types[0]) {
+                    return Ok(vec![view]);
+                }
+                let interpret =
+                    || Kernel::Interpret { op: op.clone(), regions: node.regions.clone() };
+                filled.then(|| kernel_for(op)).flatten().unwrap_or_else(interpret)
+            }
+        };
+        let strided = |index: usize, view: &View| match kernel {
+            Kernel::Attention { .. } | Kernel::AttentionBackward { .. } => {
+                view.rank() >= 4 && index != 5 && view.has_dense_rows()
+            }
+            Kernel::DynamicSlice => true,
+            _ => false,
+        };
+        let read =
+            |(index, view)| if strided(index, view) { self.stored(view) } else { self.dense(view) };
+        let reads = x.iter().enumerate().map(read).collect();
+        let writes: Vec<_> = types.iter().map(|ty| self.fresh(ty)).collect();
+        self.push(kernel, reads, writes.clone());
+        Ok(writes)
+    }
+
+    /// The ops with one result that become loops, products or updates in place.
+    fn arithmetic(&mut self, node: &Node, x: &[View], ty: &Type) -> Option<View> {
+        let is_f32 = ty.dtype == DType::F32 && x[0].dtype == DType::F32;
+        match &node.op {
+            op if op.is_elementwise() => self.pointwise(op, x, ty),
+            Op::Reduce { dims, reducer } => self.reduce(&x[0], dims, *reducer, ty),
+            Op::ReduceWindow { window, reducer } => self.reduce_window(&x[0], window, *reducer, ty),
+            Op::Dot { dims, .. } if is_f32 => {
+                let out = self.fresh_for(ty, self.transposes[node.results[0].index()]);
+                self.dot(&x[0], &x[1], dims, &out);
+                Some(out)
+            }
+            Op::Conv { window, .. } if is_f32 => Some(self.conv(&x[0], &x[1], window, ty)),
+            Op::DynamicUpdate => Some(self.update(Kernel::DynamicUpdate, x)),
+            Op::Scatter { dims, combine } => {
+                let add = is_f32 && *combine == Some(Reducer::Sum);
+                let kernel = Kernel::Scatter { dims: dims.clone(), add };
+                (add || combine.is_none()).then(|| self.update(kernel, x))
+            }
+            _ => None,
+        }
+    }
+
+    /// Copies the first operand and changes the copy. Memory planning drops the copy if it can.
+    fn update(&mut self, kernel: Kernel, x: &[View]) -> View {
+        let reads = x[1..].iter().map(|view| self.dense(view)).collect();
+        let target = self.copied(&x[0]);
+        self.push(kernel, reads, vec![target.clone()]);
+        target
+    }
+
+    fn control(&mut self, node: &Node, x: &[View], types: &[Type]) -> Result<Vec<View>> {
+        let arena = |plans: &[Plan]| plans.iter().map(|plan| plan.arena_bytes).max().unwrap_or(0);
+        let (bytes, kernel) = if node.op == Op::While {
+            let state: Vec<_> = (0..x.len()).map(|index| (index, index)).collect();
+            let plans = [compile(&node.regions[0], &[])?, compile(&node.regions[1], &state)?];
+            (arena(&plans), Kernel::While(Box::new(plans)))
+        } else {
+            let plans = node.regions.iter().map(|region| compile(region, &[]));
+            let plans = plans.collect::<Result<Vec<_>>>()?;
+            (arena(&plans), Kernel::Case(plans))
+        };
+        let reads = x.iter().map(|view| self.dense(view)).collect();
+        let results: Vec<_> = types.iter().map(|ty| self.fresh(ty)).collect();
+        let arena = self.fresh(&Type::new(DType::U8, [bytes]));
+        self.push(kernel, reads, results.iter().cloned().chain([arena]).collect());
+        Ok(results)
+    }
+
+    /// A slot that holds just this output.
+    fn returned(&mut self, view: &View) -> Slot {
+        let storage = &self.draft.slots[view.slot];
+        let owned = matches!(storage.place, None | Some(Place::Block(_))) && !storage.returned;
+        let slot =
+            if owned && self.draft.is_whole(view) { view.slot } else { self.copied(view).slot };
+        self.draft.slots[slot].returned = true;
+        slot
+    }
+
+    fn push(&mut self, kernel: Kernel, reads: Vec<View>, writes: Vec<View>) {
+        self.draft.tasks.push(Task { kernel, reads, writes });
+    }
+
+    fn placed(&mut self, ty: &Type, place: Option<Place>) -> View {
+        self.draft.slots.push(Storage { bytes: ty.bytes(), place, ..Storage::default() });
+        View::dense(self.draft.slots.len() - 1, ty.dtype, &ty.shape)
+    }
+
+    fn fresh(&mut self, ty: &Type) -> View {
+        self.placed(ty, None)
+    }
+
+    /// A new tensor that is dense once it is transposed by `order`.
+    fn fresh_for(&mut self, ty: &Type, order: Option<&[usize]>) -> View {
+        let Some(order) = order else { return self.fresh(ty) };
+        let shape: Vec<_> = order.iter().map(|&dim| ty.shape[dim]).collect();
+        self.fresh(&ty.with_shape(shape)).broadcast(&ty.shape, order)
+    }
+
+    fn copied(&mut self, view: &View) -> View {
+        let copy = self.fresh(&view.ty());
+        self.copy(view, &copy);
+        copy
+    }
+
+    /// The same tensor, with its elements in memory.
+    fn stored(&mut self, view: &View) -> View {
+        if self.draft.is_counter(view) { self.copied(view) } else { view.clone() }
+    }
+
+    /// The same tensor, in memory and row-major.
+    fn dense(&mut self, view: &View) -> View {
+        if view.is_dense() { self.stored(view) } else { self.copied(view) }
+    }
+}
+
+/// The kernel that takes an op's operands and results as they are. Composites are in `f32` by now.
+fn kernel_for(op: &Op) -> Option<Kernel> {
+    Some(match op {
+        Op::DynamicSlice(_) => Kernel::DynamicSlice,
+        Op::Gather(dims) => Kernel::Gather(dims.clone()),
+        Op::Composite(composite) => match *composite {
+            Composite::Attention { scale } => Kernel::Attention { scale: scale.0 as f32 },
+            Composite::AttentionBackward { scale } => {
+                Kernel::AttentionBackward { scale: scale.0 as f32 }
+            }
+            Composite::Norm { epsilon, .. } => Kernel::Norm { epsilon: epsilon.0 as f32 },
+            Composite::NormBackward { centred } => Kernel::NormBackward { centred },
+            Composite::CrossEntropy => Kernel::CrossEntropy,
+            Composite::CrossEntropyBackward => Kernel::CrossEntropyBackward,
+            _ => return None,
+        },
+        _ => return None,
+    })
+}

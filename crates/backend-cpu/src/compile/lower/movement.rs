@@ -1,0 +1,102 @@
+//! Ops that only move elements: views where possible, and copies elsewhere.
+
+use meshloom_ir::{DType, Literal, Op, Padding, Scalar, Type, WindowDim};
+
+use super::Lowering;
+use super::pointwise::fits_word;
+use crate::plan::Place;
+use crate::view::View;
+
+impl Lowering<'_> {
+    pub(super) fn movement(&mut self, op: &Op, x: &[View], ty: &Type) -> Option<View> {
+        Some(match op {
+            Op::Constant(data) => self.placed(ty, Some(Place::Constant(data.clone()))),
+            Op::Iota { dim, .. } if fits_word(ty.dtype) => {
+                let counter =
+                    self.placed(&Type::new(DType::I32, [ty.shape[*dim]]), Some(Place::Counter));
+                let indices = counter.broadcast(&ty.shape, &[*dim]);
+                match ty.dtype {
+                    DType::I32 | DType::U32 => View { dtype: ty.dtype, ..indices },
+                    dtype => self.pointwise(&Op::Convert(dtype), &[indices], ty)?,
+                }
+            }
+            Op::Bitcast(dtype) => View { dtype: *dtype, ..x[0].clone() },
+            Op::Broadcast { shape, dims } => x[0].broadcast(shape, dims),
+            Op::Transpose(order) => x[0].permuted(order),
+            Op::Reshape(shape) => self.reshaped(&x[0], shape),
+            Op::Slice { start, shape, strides } => (0..shape.len())
+                .fold(x[0].clone(), |view, dim| {
+                    view.sliced(dim, start[dim], shape[dim], strides[dim] as isize)
+                }),
+            Op::Reverse(dims) => dims.iter().fold(x[0].clone(), |view, &dim| {
+                view.sliced(dim, ty.shape[dim] - 1, ty.shape[dim], -1)
+            }),
+            Op::Pad(padding) => self.pad(&x[0], &x[1], padding),
+            Op::Concat(dim) => {
+                let (whole, mut start) = (self.fresh(ty), 0);
+                for part in x {
+                    self.copy(part, &whole.sliced(*dim, start, part.shape[*dim], 1));
+                    start += part.shape[*dim];
+                }
+                whole
+            }
+            _ => return None,
+        })
+    }
+
+    pub(super) fn reshaped(&mut self, view: &View, shape: &[usize]) -> View {
+        view.reshaped(shape)
+            .unwrap_or_else(|| View::dense(self.copied(view).slot, view.dtype, shape))
+    }
+
+    /// `x` with a window along the dimensions from `first` on: those count the windows, and one
+    /// more dimension for each, at the end, goes over a window's elements.
+    pub(super) fn windows(
+        &mut self,
+        x: &View,
+        first: usize,
+        window: &[WindowDim],
+        fill: Scalar,
+    ) -> View {
+        let mut padding = vec![Padding::default(); x.rank()];
+        padding[first..].iter_mut().zip(window).for_each(|(pad, window)| *pad = window.padding);
+        let fill = Place::Constant(Literal::scalar(x.dtype, fill));
+        let fill = self.placed(&Type::scalar(x.dtype), Some(fill));
+        let padded = self.pad(x, &fill, &padding);
+        let mut dims: Vec<_> = (0..x.rank()).map(|dim| padded.dim(dim)).collect();
+        for (dim, window) in (first..).zip(window) {
+            let stride = padded.strides[dim];
+            dims[dim] = (window.count(x.shape[dim]), stride * window.stride as isize);
+            dims.push((window.size, stride * window.dilation as isize));
+        }
+        padded.with_dims(dims)
+    }
+
+    fn pad(&mut self, x: &View, fill: &View, padding: &[Padding]) -> View {
+        if padding.iter().all(|pad| *pad == Padding::default()) {
+            return x.clone();
+        }
+        let size = |(pad, &size): (&Padding, _)| pad.padded(size).max(0) as usize;
+        let whole = self
+            .fresh(&Type::new(x.dtype, padding.iter().zip(&x.shape).map(size).collect::<Vec<_>>()));
+        let (mut from, mut to) = (x.clone(), whole.clone());
+        for (dim, pad) in padding.iter().enumerate() {
+            // Element `i` lands on `low + i * step`, if that is inside.
+            let (step, size) = (pad.interior + 1, whole.shape[dim]);
+            let landing_from =
+                |at: i64| ((at - pad.low).max(0) as usize).div_ceil(step).min(x.shape[dim]);
+            let (first, end) = (landing_from(0), landing_from(size as i64));
+            let start = (pad.low + (first * step) as i64).clamp(0, size as i64) as usize;
+            let kept = end - first;
+            let gaps = if step == 1 { [0..start, start + kept..size] } else { [0..size, 0..0] };
+            for gap in gaps {
+                let gap = to.sliced(dim, gap.start, gap.len(), 1);
+                self.copy(&fill.broadcast(&gap.shape, &[]), &gap);
+            }
+            from = from.sliced(dim, first, kept, 1);
+            to = to.sliced(dim, start, kept, step as isize);
+        }
+        self.copy(&from, &to);
+        whole
+    }
+}

@@ -1,0 +1,184 @@
+//! What a program is compiled to: tasks in order, and a place for every slot.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use meshloom_ir::{Collective, Graph, IndexDims, Literal, Op, Reducer};
+use meshloom_kernels::Routine;
+use meshloom_mesh::Axes;
+use smallvec::SmallVec;
+
+use crate::view::View;
+
+/// What each device runs.
+#[derive(Debug)]
+pub(crate) struct Plan {
+    pub tasks: Vec<Task>,
+    /// By slot.
+    pub places: Vec<Place>,
+    pub arena_bytes: usize,
+    /// The arguments that are written to.
+    pub overwritten: Vec<usize>,
+    /// The sizes of the blocks that a run adds after its arguments.
+    pub fresh: Vec<usize>,
+    /// For each output, the block that holds it.
+    pub outputs: Vec<usize>,
+}
+
+/// Where a slot lives while a plan runs.
+#[derive(Clone, Debug)]
+pub(crate) enum Place {
+    /// This many bytes into the device's arena.
+    Arena(usize),
+    /// An argument, or a fresh block.
+    Block(usize),
+    Constant(Literal),
+    /// Nowhere: each element is its own offset. Only loops read it.
+    Counter,
+}
+
+/// One call of a kernel.
+#[derive(Debug)]
+pub(crate) struct Task {
+    pub kernel: Kernel,
+    pub reads: Vec<View>,
+    pub writes: Vec<View>,
+}
+
+/// What a task does. Unless it says otherwise, its views are the op's operands and results, dense.
+#[derive(Debug)]
+pub(crate) enum Kernel {
+    /// Elementwise work and reductions, on views of one shape with any strides.
+    Loop(Loop),
+    /// Moves elements that loops cannot hold, between any views of one shape.
+    Copy,
+    /// Reads `a[.., m, k]`, `b[.., k, n]` and perhaps an addend, and writes `c[.., m, n]`.
+    Dot {
+        /// Whether the next task, a loop over `c`, runs on each block of it as that is finished.
+        epilogue: bool,
+    },
+    /// Its inputs need only have dense rows.
+    Attention {
+        scale: f32,
+    },
+    /// Its inputs need only have dense rows.
+    AttentionBackward {
+        scale: f32,
+    },
+    Norm {
+        epsilon: f32,
+    },
+    NormBackward {
+        centred: bool,
+    },
+    CrossEntropy,
+    CrossEntropyBackward,
+    /// Its tensor may have any strides.
+    DynamicSlice,
+    /// Reads the update and the starts, and changes what its result already holds.
+    DynamicUpdate,
+    Gather(IndexDims),
+    /// Reads the updates and the indices, and changes what its result already holds.
+    Scatter {
+        dims: IndexDims,
+        add: bool,
+    },
+    Collective {
+        axes: Axes,
+        kind: Collective,
+    },
+    AxisIndex(Axes),
+    /// The plans are the condition and the body. The last write is their arena.
+    While(Box<[Plan; 2]>),
+    /// The last write is the arena of the branches.
+    Case(Vec<Plan>),
+    /// Anything else, through the interpreter.
+    Interpret {
+        op: Op,
+        regions: Vec<Arc<Graph>>,
+    },
+}
+
+/// Straight-line code that runs on a tile at a time.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Loop {
+    pub steps: Vec<Step>,
+    /// One for each write of the task.
+    pub stores: Vec<Store>,
+    /// For each step, the tile of working memory that holds its value.
+    pub registers: Vec<usize>,
+    /// The most columns in a tile.
+    pub max_cols: usize,
+}
+
+/// The most elements in a tile. A loop's live tiles then fit in the first-level cache.
+pub(crate) const TILE: usize = 512;
+
+/// Defines the value that is named by its index in [`Loop::steps`].
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Step {
+    /// One of the task's reads.
+    Load(usize),
+    Word(u32),
+    Apply(Routine, SmallVec<[usize; 4]>),
+}
+
+/// Writes a value. With a reducer, the view is a dense tensor repeated along the reduced dimensions.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Store {
+    pub value: usize,
+    pub reducer: Option<Reducer>,
+}
+
+impl Task {
+    pub(crate) fn as_loop(&self) -> Option<&Loop> {
+        if let Kernel::Loop(body) = &self.kernel { Some(body) } else { None }
+    }
+
+    /// The reads whose memory a write may take, if they are laid out alike: the kernel is done
+    /// with each of their elements before it writes that position.
+    pub(crate) fn overwritable(&self, write: usize) -> Range<usize> {
+        match &self.kernel {
+            Kernel::Loop(body) if body.stores[write].reducer.is_none() => 0..self.reads.len(),
+            Kernel::Copy | Kernel::CrossEntropyBackward => 0..1,
+            Kernel::Dot { .. } => 2..self.reads.len(),
+            Kernel::Collective { kind: Collective::AllReduce(_), .. } => write..write + 1,
+            _ => 0..0,
+        }
+    }
+
+    /// What a trace calls it.
+    pub(crate) fn name(&self) -> String {
+        let kind = match &self.kernel {
+            Kernel::Loop(body) => {
+                return format!("loop of {} on {}", body.steps.len(), self.writes[0].ty());
+            }
+            Kernel::Dot { epilogue } => {
+                let (depth, fused) = (
+                    self.reads[0].shape[self.reads[0].rank() - 1],
+                    if *epilogue { ", loop" } else { "" },
+                );
+                return format!("dot {} over {depth}{fused}", self.writes[0].ty());
+            }
+            Kernel::Copy => "copy",
+            Kernel::Attention { .. } => "attention",
+            Kernel::AttentionBackward { .. } => "attention_backward",
+            Kernel::Norm { .. } => "norm",
+            Kernel::NormBackward { .. } => "norm_backward",
+            Kernel::CrossEntropy => "cross_entropy",
+            Kernel::CrossEntropyBackward => "cross_entropy_backward",
+            Kernel::DynamicSlice => "dynamic_slice",
+            Kernel::DynamicUpdate => "dynamic_update",
+            Kernel::Gather(_) => "gather",
+            Kernel::Scatter { .. } => "scatter",
+            Kernel::Collective { axes, kind } => {
+                &Op::Collective { axes: axes.clone(), kind: kind.clone() }.name()
+            }
+            Kernel::AxisIndex(_) => "axis_index",
+            Kernel::While(_) => "while",
+            Kernel::Case(_) => "case",
+            Kernel::Interpret { op, .. } => &format!("interpreted {}", op.name()),
+        };
+        format!("{kind} {}", self.writes[0].ty())
+    }
+}

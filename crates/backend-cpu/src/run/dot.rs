@@ -1,0 +1,91 @@
+//! Matrix products, shared among threads by batch, rows or columns.
+
+use std::ops::Range;
+
+use meshloom_ir::DType;
+use meshloom_kernels::{Addend, Gemm, Matrix, MatrixMut};
+use smallvec::SmallVec;
+
+use super::loops::{Totals, Worker};
+use super::{Frame, Team};
+use crate::plan::Task;
+use crate::view::View;
+
+/// Threads get whole multiples of this many rows or columns.
+const UNIT: usize = 16;
+/// The multiply-adds that cost as much as one element of a simple loop.
+const PRODUCTS_PER_ELEMENT: usize = 16;
+
+pub(super) fn run(team: &mut Team<'_>, frame: Frame<'_>, task: &Task, epilogue: Option<&Task>) {
+    let (isa, c) = (team.isa, &task.writes[0]);
+    let [ref batch @ .., m, n] = c.shape[..] else {
+        unreachable!("products have rows and columns")
+    };
+    let (batch, depth) = (batch.iter().product::<usize>(), task.reads[0].shape[batch.len() + 1]);
+    let epilogue = epilogue.and_then(|task| Some((task, task.as_loop()?)));
+    let totals = Totals::default();
+
+    let multiply = |part: usize, items: Range<usize>, rows: Range<usize>, cols: Range<usize>| {
+        let mut worker = epilogue.map(|(task, body)| Worker::new(isa, frame, task, body));
+        let streams = |view: &&View| {
+            view.slot != c.slot
+                && view.dtype == DType::F32
+                && view.strides[0] > 0
+                && view.strides[1] == 1
+        };
+        let upcoming = epilogue.iter().flat_map(|(task, _)| &task.reads).filter(streams);
+        let upcoming: SmallVec<[_; 4]> =
+            upcoming.map(|view| matrix(frame, view, 0).block(rows.clone(), cols.clone())).collect();
+        for item in items {
+            let addend = match task.reads.get(2) {
+                None => Addend::Zero,
+                Some(addend) if frame.address(addend) == frame.address(c) => Addend::Output,
+                Some(addend) => Addend::Matrix(matrix(frame, addend, item)),
+            };
+            let gemm =
+                Gemm::new(matrix(frame, &task.reads[0], item), matrix(frame, &task.reads[1], item));
+            let gemm = gemm.plus(addend).block(rows.clone(), cols.clone()).prefetching(&upcoming);
+            let stride = c.strides[c.rank() - 2];
+            let corner =
+                c.locate(c.rank() - 2, item) + rows.start as isize * stride + cols.start as isize;
+            let corner = frame.address(c).step(corner, size_of::<f32>());
+            // SAFETY: this rectangle of the result belongs to this thread alone.
+            let out = unsafe {
+                MatrixMut::from_raw(corner.cast(), [rows.len(), cols.len()], stride as usize)
+            };
+            gemm.run_with(isa, out, &mut |done_rows, done_cols| {
+                let shift = |done: Range<usize>, by: usize| done.start + by..done.end + by;
+                if let Some(worker) = &mut worker {
+                    worker.block(shift(done_rows, rows.start), shift(done_cols, cols.start));
+                }
+            });
+        }
+        worker.into_iter().for_each(|worker| totals.submit(part, worker));
+    };
+
+    let cost = |products: usize| products.saturating_mul(depth).div_ceil(PRODUCTS_PER_ELEMENT);
+    let units = |units: Range<usize>, size: usize| units.start * UNIT..size.min(units.end * UNIT);
+    if batch.is_multiple_of(team.threads) || batch >= 4 * team.threads {
+        team.share(batch, cost(m * n), |part, items| multiply(part, items, 0..m, 0..n));
+    } else if m > 2 * n {
+        team.share(m.div_ceil(UNIT), cost(batch * UNIT * n), |part, own| {
+            multiply(part, 0..batch, units(own, m), 0..n)
+        });
+    } else {
+        team.share(n.div_ceil(UNIT), cost(batch * UNIT * m), |part, own| {
+            multiply(part, 0..batch, 0..m, units(own, n))
+        });
+    }
+    if let Some((task, body)) = epilogue {
+        totals.store(isa, frame, task, body);
+    }
+}
+
+/// The last two dimensions of `view`, at one index of the others.
+pub(super) fn matrix<'a>(frame: Frame<'a>, view: &View, item: usize) -> Matrix<'a> {
+    let outer = view.rank() - 2;
+    let start = frame.address(view).step(view.locate(outer, item), size_of::<f32>());
+    let strides = [outer, outer + 1].map(|dim| view.strides[dim] as usize);
+    // SAFETY: the view is inside its slot, and lowering made its strides non-negative.
+    unsafe { Matrix::from_raw(start.cast(), [view.shape[outer], view.shape[outer + 1]], strides) }
+}

@@ -1,0 +1,195 @@
+//! Runs a plan on one device.
+//!
+//! Kernels turn views into pointers, and all rely on the same facts. Lowering keeps each view
+//! inside its slot. Memory planning keeps a task's writes apart from its reads, except as
+//! [`Task::overwritable`] allows. Threads of a team write to disjoint parts.
+
+mod attention;
+mod collective;
+mod control;
+mod dot;
+mod exchange;
+mod indexing;
+mod loops;
+mod patch;
+mod rows;
+mod strided;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use meshloom_backend::Result;
+use meshloom_kernels::Isa;
+use meshloom_mesh::Device;
+
+pub(crate) use self::exchange::Exchange;
+use crate::crew::{Crew, Patience};
+use crate::plan::{Kernel, Place, Plan, Task};
+use crate::pool::{Block, Pool};
+use crate::view::View;
+
+/// A device during a run.
+pub(crate) struct Machine<'a> {
+    pub team: Team<'a>,
+    pub device: Device,
+    pub position: usize,
+    pub pool: &'a Arc<Pool>,
+    pub exchange: &'a Exchange,
+}
+
+impl Machine<'_> {
+    /// Runs `plan` on its arguments. `arena` must have the plan's size.
+    pub(crate) fn run(
+        &mut self,
+        plan: &Plan,
+        mut blocks: Vec<Arc<Block>>,
+        arena: *mut u8,
+    ) -> Result<Vec<Arc<Block>>> {
+        for &argument in &plan.overwritten {
+            if Arc::get_mut(&mut blocks[argument]).is_none() {
+                blocks[argument] = Arc::new(self.pool.copy_of(blocks[argument].bytes())?);
+            }
+        }
+        for &bytes in &plan.fresh {
+            blocks.push(Arc::new(self.pool.take(bytes)?));
+        }
+        let frame = Frame { places: &plan.places, blocks: &blocks, arena: Address(arena) };
+        let mut tasks = plan.tasks.iter();
+        while let Some(task) = tasks.next() {
+            let device = self.device.id();
+            let _span =
+                tracing::trace_span!(target: "meshloom::device", "task", device, op = task.name())
+                    .entered();
+            let epilogue =
+                matches!(task.kernel, Kernel::Dot { epilogue: true }).then(|| tasks.next());
+            self.task(frame, task, epilogue.flatten())?;
+        }
+        Ok(plan.outputs.iter().map(|&block| blocks[block].clone()).collect())
+    }
+
+    fn task(&mut self, frame: Frame<'_>, task: &Task, epilogue: Option<&Task>) -> Result<()> {
+        let team = &mut self.team;
+        match &task.kernel {
+            Kernel::Loop(body) => loops::run(team, frame, task, body),
+            Kernel::Copy => {
+                let (from, to) = (&task.reads[0], &task.writes[0]);
+                strided::Walk::new(from, to).copy(frame.address(from), frame.address(to));
+            }
+            Kernel::Dot { .. } => dot::run(team, frame, task, epilogue),
+            Kernel::Attention { scale } => attention::forward(team, frame, task, *scale),
+            Kernel::AttentionBackward { scale } => attention::backward(team, frame, task, *scale),
+            Kernel::Norm { epsilon } => rows::norm(team, frame, task, *epsilon),
+            Kernel::NormBackward { centred } => rows::norm_backward(team, frame, task, *centred),
+            Kernel::CrossEntropy => rows::cross_entropy(team, frame, task),
+            Kernel::CrossEntropyBackward => rows::cross_entropy_backward(team, frame, task),
+            Kernel::DynamicSlice => indexing::dynamic_slice(frame, task),
+            Kernel::DynamicUpdate => indexing::dynamic_update(frame, task),
+            Kernel::Gather(dims) => indexing::gather(team, frame, task, dims),
+            Kernel::Scatter { dims, add } => indexing::scatter(frame, task, dims, *add),
+            Kernel::AxisIndex(axes) => {
+                frame.write(&task.writes[0], 0..1)[0] = axes.index(self.position) as i32
+            }
+            Kernel::Collective { axes, kind } => return self.collective(frame, task, axes, kind),
+            Kernel::While(plans) => return self.repeat(frame, task, plans),
+            Kernel::Case(plans) => return self.branch(frame, task, plans),
+            Kernel::Interpret { op, regions } => {
+                return control::interpret(frame, task, op, regions);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The threads of a device.
+pub(crate) struct Team<'a> {
+    pub crew: &'a mut Crew,
+    pub threads: usize,
+    pub patience: Patience,
+    pub isa: Isa,
+}
+
+/// The least work that a thread is woken for, in elements of a simple loop.
+const GRAIN: usize = 1 << 14;
+
+impl Team<'_> {
+    /// How many threads are worth using for `count` items that each cost `cost` elements.
+    fn parts(&self, count: usize, cost: usize) -> usize {
+        (count.saturating_mul(cost) / GRAIN).min(count).clamp(1, self.threads)
+    }
+
+    /// Shares out `count` items, and calls `job` with each thread's index and range.
+    fn share(&mut self, count: usize, cost: usize, job: impl Fn(usize, Range<usize>) + Sync) {
+        match self.parts(count, cost) {
+            1 => job(0, 0..count),
+            parts => {
+                self.crew.run(parts, self.patience, &|part| job(part, nth_part(count, part, parts)))
+            }
+        }
+    }
+}
+
+/// Part `index` of `0..count` cut into `parts` nearly equal ranges.
+fn nth_part(count: usize, index: usize, parts: usize) -> Range<usize> {
+    count * index / parts..count * (index + 1) / parts
+}
+
+/// A pointer that the threads and devices of a run share.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Address(*mut u8);
+
+// SAFETY: who may touch the memory, and when, is settled by the plan and not by the pointer.
+unsafe impl Send for Address {}
+// SAFETY: as above.
+unsafe impl Sync for Address {}
+
+impl Address {
+    /// The address `elements` of `width` bytes further on.
+    fn step(self, elements: isize, width: usize) -> Self {
+        Self(self.0.wrapping_offset(elements * width as isize))
+    }
+
+    fn cast<T>(self) -> *mut T {
+        self.0.cast()
+    }
+}
+
+/// The addresses of a plan's slots during one run.
+#[derive(Clone, Copy)]
+struct Frame<'a> {
+    places: &'a [Place],
+    blocks: &'a [Arc<Block>],
+    arena: Address,
+}
+
+impl<'a> Frame<'a> {
+    /// The address of a view's first element. A counter starts at null.
+    fn address(self, view: &View) -> Address {
+        let start = match &self.places[view.slot] {
+            Place::Arena(offset) => self.arena.0.wrapping_add(*offset),
+            Place::Block(block) => self.blocks[*block].address(),
+            Place::Constant(data) => data.bytes().as_ptr().cast_mut(),
+            Place::Counter => std::ptr::null_mut(),
+        };
+        Address(start).step(view.offset, view.dtype.bytes())
+    }
+
+    /// All of a dense view that the task reads.
+    fn read<T: bytemuck::Pod>(self, view: &View) -> &'a [T] {
+        // SAFETY: the view is inside its slot, which nothing writes to during the task.
+        unsafe {
+            std::slice::from_raw_parts(self.address(view).cast(), view.bytes() / size_of::<T>())
+        }
+    }
+
+    /// A part of a dense view that only this thread writes to, and only through this slice.
+    fn write<T: bytemuck::Pod>(self, view: &View, part: Range<usize>) -> &'a mut [T] {
+        assert!(part.end * size_of::<T>() <= view.bytes());
+        // SAFETY: the part is inside the slot, and the kernels give each part to one thread.
+        unsafe {
+            std::slice::from_raw_parts_mut(
+                self.address(view).cast::<T>().add(part.start),
+                part.len(),
+            )
+        }
+    }
+}

@@ -1,0 +1,194 @@
+//! Moves one tile between a view and a loop's working memory.
+
+use bytemuck::cast_slice_mut;
+use meshloom_ir::{DType, Reducer};
+use meshloom_kernels::{self as kernels, Isa, Matrix, MatrixMut, Narrow};
+
+use super::Address;
+use super::strided::copy_row;
+
+/// A value of a loop on the current tile: a word for every element, or one for all.
+#[derive(Clone, Copy)]
+pub(super) enum Tile {
+    At(*const u32),
+    All(u32),
+}
+
+/// A view on the current tile.
+#[derive(Clone, Copy)]
+pub(super) struct Patch {
+    pub start: Address,
+    pub width: usize,
+    pub shape: [usize; 2],
+    pub strides: [isize; 2],
+}
+
+impl Patch {
+    fn is_uniform(self) -> bool {
+        (0..2).all(|dim| self.shape[dim] == 1 || self.strides[dim] == 0)
+    }
+
+    fn is_dense(self) -> bool {
+        let [rows, cols] = self.shape;
+        (cols == 1 || self.strides[1] == 1) && (rows == 1 || self.strides[0] == cols as isize)
+    }
+
+    /// A dense patch of the same shape.
+    fn packed_at(self, start: *const u32) -> Self {
+        Self {
+            start: Address(start.cast_mut().cast()),
+            strides: [self.shape[1] as isize, 1],
+            ..self
+        }
+    }
+
+    fn row(self, row: usize) -> Address {
+        self.start.step(row as isize * self.strides[0], self.width)
+    }
+
+    fn copy_to(self, isa: Isa, to: Self) {
+        let [rows, cols] = self.shape;
+        // SAFETY: each patch is inside its view or its register, and they do not overlap.
+        unsafe {
+            if self.width == 4
+                && to.strides[1] == 1
+                && self.strides[1] > 0
+                && self.strides[0].min(to.strides[0]) >= 0
+            {
+                let from = Matrix::from_raw(
+                    self.start.cast(),
+                    self.shape,
+                    self.strides.map(isize::unsigned_abs),
+                );
+                return kernels::copy_matrix(
+                    isa,
+                    from,
+                    MatrixMut::from_raw(to.start.cast(), self.shape, to.strides[0] as usize),
+                );
+            }
+            for row in 0..rows {
+                copy_row(
+                    self.width,
+                    (self.row(row), self.strides[1]),
+                    (to.row(row), to.strides[1]),
+                    cols,
+                );
+            }
+        }
+    }
+
+    /// The elements of a counter, whose addresses are their values.
+    pub(super) fn count(self, out: &mut [u32]) -> Tile {
+        for (row, out) in out.chunks_mut(self.shape[1]).enumerate() {
+            let (first, stride) =
+                ((self.row(row).0.addr() / self.width) as u32, self.strides[1] as u32);
+            (0u32..)
+                .zip(out)
+                .for_each(|(col, out)| *out = first.wrapping_add(col.wrapping_mul(stride)));
+        }
+        Tile::At(out.as_ptr())
+    }
+
+    pub(super) fn load(
+        mut self,
+        isa: Isa,
+        dtype: DType,
+        out: &mut [u32],
+        staging: &mut [u32],
+    ) -> Tile {
+        let (narrow, uniform) = (narrow(dtype), self.is_uniform());
+        let len = if uniform { 1 } else { out.len() };
+        if !uniform && !self.is_dense() {
+            let packed = self.packed_at(if narrow.is_some() {
+                staging.as_mut_ptr()
+            } else {
+                out.as_mut_ptr()
+            });
+            self.copy_to(isa, packed);
+            self = packed;
+        }
+        let mut words = self.start.cast::<u32>().cast_const();
+        if let Some(narrow) = narrow {
+            // SAFETY: the patch is dense by now, with at least `len` elements.
+            narrow.widen(
+                isa,
+                unsafe { std::slice::from_raw_parts(self.start.0, len * self.width) },
+                &mut out[..len],
+            );
+            words = out.as_ptr();
+        }
+        // SAFETY: a tile is never empty.
+        if uniform { Tile::All(unsafe { *words }) } else { Tile::At(words) }
+    }
+
+    pub(super) fn store(self, isa: Isa, dtype: DType, words: &[u32], staging: &mut [u32]) {
+        let mut from = self.packed_at(words.as_ptr());
+        if let Some(narrow) = narrow(dtype) {
+            narrow.narrow(isa, words, &mut cast_slice_mut(staging)[..words.len() * self.width]);
+            from = self.packed_at(staging.as_ptr());
+        }
+        if self.is_dense() {
+            // SAFETY: both are dense runs of this length. They may be the same run.
+            unsafe { std::ptr::copy(from.start.0, self.start.0, words.len() * self.width) };
+        } else {
+            from.copy_to(isa, self);
+        }
+    }
+
+    /// Combines `values` into this patch of totals.
+    pub(super) fn reduce(self, isa: Isa, reducer: Reducer, values: &[f32]) {
+        let (run, stride) =
+            if self.is_uniform() { (values.len(), 0) } else { (self.shape[1], self.strides[1]) };
+        for (row, values) in values.chunks(run).enumerate() {
+            let first = self.row(row).cast::<f64>();
+            // SAFETY: the patch is inside this thread's totals.
+            unsafe {
+                match (reducer, stride) {
+                    (Reducer::Sum, 0) => *first += kernels::sum(isa, values),
+                    (Reducer::Max, 0) => {
+                        *first = combine(reducer, *first, kernels::max(isa, values).into())
+                    }
+                    (Reducer::Sum, 1) => {
+                        kernels::accumulate(
+                            isa,
+                            std::slice::from_raw_parts_mut(first, run),
+                            values,
+                        );
+                    }
+                    _ => {
+                        for (col, &value) in (0..).zip(values) {
+                            let total = first.offset(col * stride);
+                            *total = combine(reducer, *total, value.into());
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+pub(super) fn narrow(dtype: DType) -> Option<Narrow> {
+    match dtype {
+        DType::Bool => Some(Narrow::Bool),
+        DType::BF16 => Some(Narrow::Bf16),
+        DType::F16 => Some(Narrow::F16),
+        _ => None,
+    }
+}
+
+pub(super) fn identity(reducer: Reducer) -> f64 {
+    match reducer {
+        Reducer::Max => f64::NEG_INFINITY,
+        Reducer::Min => f64::INFINITY,
+        _ => 0.0,
+    }
+}
+
+pub(super) fn combine(reducer: Reducer, total: f64, value: f64) -> f64 {
+    match reducer {
+        Reducer::Max if total >= value || total.is_nan() => total,
+        Reducer::Min if total <= value || total.is_nan() => total,
+        Reducer::Max | Reducer::Min => value,
+        _ => total + value,
+    }
+}

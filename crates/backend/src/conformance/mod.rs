@@ -1,0 +1,205 @@
+//! The checks that every backend must pass: its values against the interpreter's, on every device.
+//!
+//! ```
+//! use meshloom_backend::{ClientOptions, conformance, connect};
+//!
+//! let report = conformance::run(&*connect("reference", &ClientOptions::default())?);
+//! assert!(report.failed.is_empty(), "{report}");
+//! # Ok::<(), meshloom_backend::Error>(())
+//! ```
+
+mod devices;
+mod elementwise;
+mod tensors;
+
+use std::fmt;
+
+use meshloom_ir::{Builder, DType, Graph, Literal, Scalar, Type, Value};
+
+use crate::{Buffer, Client, Error, Program, Result};
+
+/// What [`run`] found.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Report {
+    /// The checks that hold.
+    pub passed: Vec<String>,
+    /// The checks that need more devices than the backend has.
+    pub skipped: Vec<String>,
+    /// The checks that do not hold, and why.
+    pub failed: Vec<(String, Error)>,
+}
+
+/// Runs every check that fits the client's devices. The largest needs six.
+pub fn run(client: &dyn Client) -> Report {
+    let mut kit = Kit { client, report: Report::default() };
+    elementwise::check(&mut kit);
+    tensors::check(&mut kit);
+    devices::check(&mut kit);
+    kit.report
+}
+
+/// Runs `program` on seeded inputs, and compares every output of this process's devices with the
+/// interpreter's. With aliases it runs twice: donating its arguments, and keeping them.
+pub fn compare(client: &dyn Client, program: &Program, seed: u64) -> Result<()> {
+    let types = program.graph.types(program.graph.inputs());
+    let inputs_of = |position: usize| {
+        let seeds = (0..).map(|index| seed ^ mix((position as u64) << 32 | index));
+        types.iter().zip(seeds).map(|(ty, seed)| noise(ty, seed)).collect()
+    };
+    let inputs: Vec<Vec<_>> = (0..program.devices.len()).map(inputs_of).collect();
+    let expected = meshloom_eval::run_on_devices(&program.graph, inputs.clone())
+        .map_err(|error| Error::Run(error.to_string()))?;
+    let is_local = |&position: &usize| program.devices[position].process() == client.process();
+    let local: Vec<_> = (0..program.devices.len()).filter(is_local).collect();
+    let upload =
+        |&at: &usize| inputs[at].iter().map(|data| client.put(program.devices[at], data)).collect();
+    let agree = |what: &str, buffers: &[Vec<Buffer>], expected: &[Vec<Literal>]| {
+        for (own, &position) in buffers.iter().zip(&local) {
+            let device = program.devices[position];
+            if own.len() != expected[position].len()
+                || own.iter().any(|buffer| buffer.device() != device)
+            {
+                return Err(Error::Run(format!(
+                    "the {what}s of {device} are missing or elsewhere"
+                )));
+            }
+            for (index, (buffer, expected)) in own.iter().zip(&expected[position]).enumerate() {
+                if let Some(difference) = difference(&client.get(buffer)?, expected) {
+                    return Err(Error::Run(format!("{what} {index} on {device}: {difference}")));
+                }
+            }
+        }
+        Ok(())
+    };
+
+    let executable = client.compile(program)?;
+    let kept: Vec<Vec<Buffer>> = local.iter().map(upload).collect::<Result<_>>()?;
+    let outputs = executable.run(kept.clone())?;
+    if outputs.len() != local.len() {
+        return Err(Error::Run(format!(
+            "{} of {} devices gave results",
+            outputs.len(),
+            local.len()
+        )));
+    }
+    if !program.aliases.is_empty() {
+        let donated = local.iter().map(upload).collect::<Result<_>>()?;
+        agree("donating output", &executable.run(donated)?, &expected)?;
+    }
+    agree("output", &outputs, &expected)?;
+    agree("kept argument", &kept, &inputs)
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let counts = [self.passed.len(), self.failed.len(), self.skipped.len()];
+        write!(f, "{} passed, {} failed, {} skipped", counts[0], counts[1], counts[2])?;
+        self.failed.iter().try_for_each(|(name, error)| write!(f, "\nfailed: {name}: {error}"))?;
+        self.skipped.iter().try_for_each(|name| write!(f, "\nskipped, for lack of devices: {name}"))
+    }
+}
+
+struct Kit<'a> {
+    client: &'a dyn Client,
+    report: Report,
+}
+
+impl Kit<'_> {
+    /// Checks the graph that `build` makes, on one device.
+    fn graph(&mut self, name: &str, build: impl FnOnce(&mut Builder) -> Vec<Value>) {
+        self.program(name, &[0], &[], build);
+    }
+
+    /// Checks it on the devices with these indices.
+    fn program(
+        &mut self,
+        name: &str,
+        order: &[usize],
+        aliases: &[(usize, usize)],
+        build: impl FnOnce(&mut Builder) -> Vec<Value>,
+    ) {
+        let needed = order.iter().max().map_or(0, |last| last + 1);
+        self.check(name, needed, |client| {
+            let devices = client.devices(needed)?;
+            let mut program =
+                Program::new(graph(build)?, order.iter().map(|&at| devices[at]).collect());
+            program.aliases = aliases.into();
+            compare(client, &program, 1)
+        });
+    }
+
+    fn check(&mut self, name: &str, devices: usize, check: impl FnOnce(&dyn Client) -> Result<()>) {
+        if self.client.device_count().is_some_and(|count| count < devices) {
+            return self.report.skipped.push(name.into());
+        }
+        match check(self.client) {
+            Ok(()) => self.report.passed.push(name.into()),
+            Err(error) => self.report.failed.push((name.into(), error)),
+        }
+    }
+}
+
+fn graph(build: impl FnOnce(&mut Builder) -> Vec<Value>) -> Result<Graph> {
+    let mut b = Builder::new();
+    let outputs = build(&mut b);
+    b.finish(outputs).map_err(|error| Error::Compile(error.to_string()))
+}
+
+/// Adds an `f32` input.
+fn floats(b: &mut Builder, shape: &[usize]) -> Value {
+    b.input(Type::new(DType::F32, shape))
+}
+
+/// Adds an `i32` input.
+fn indices(b: &mut Builder, shape: &[usize]) -> Value {
+    b.input(Type::new(DType::I32, shape))
+}
+
+/// SplitMix64's output function.
+fn mix(seed: u64) -> u64 {
+    let z = seed.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    let z = (z ^ z >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let z = (z ^ z >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+    z ^ z >> 31
+}
+
+/// Floats are odd multiples of 1/64 between -2 and 2, which every float type holds exactly.
+/// Integers run from -2 to 8, so that as indices they fall off both ends.
+fn noise(ty: &Type, seed: u64) -> Literal {
+    Literal::from_fn(ty.clone(), |index| {
+        let bits = mix(seed.wrapping_add(index as u64));
+        match ty.dtype {
+            DType::Bool => Scalar::Int((bits % 2).into()),
+            dtype if dtype.is_float() => Scalar::Float(((bits % 128) as f64 - 63.5) / 32.0),
+            _ => Scalar::Int(i128::from(bits % 11) - 2),
+        }
+    })
+}
+
+/// The first element that is further from the expected one than rounding explains.
+fn difference(got: &Literal, expected: &Literal) -> Option<String> {
+    if got.ty() != expected.ty() {
+        return Some(format!("the type is {}, not {}", got.ty(), expected.ty()));
+    }
+    let tolerance = match got.ty().dtype {
+        DType::BF16 => 2e-2,
+        DType::F16 => 3e-3,
+        DType::F32 => 2e-5,
+        DType::F64 => 1e-9,
+        _ => 0.0,
+    };
+    // Sums cancel, so errors are measured against the tensor's typical size too.
+    let finite = expected.scalars().map(|x| x.float().abs()).filter(|x| x.is_finite());
+    let typical = finite.sum::<f64>() / expected.ty().elements() as f64;
+    let differs = |(_, (got, expected)): &(usize, (Scalar, Scalar))| {
+        let (a, b) = (got.float(), expected.float());
+        let close = tolerance > 0.0
+            && b.is_finite()
+            && (a - b).abs() <= tolerance * (0.1 + typical + b.abs());
+        !(got == expected || close || (a.is_nan() && b.is_nan()))
+    };
+    let (index, (got, expected)) =
+        got.scalars().zip(expected.scalars()).enumerate().find(differs)?;
+    Some(format!("element {index} is {got}, not {expected}"))
+}
