@@ -1,0 +1,68 @@
+//! Recomputation by layer, without a change to the model.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use meshloom_ir::{Builder, Graph, Node, Op, Value, ValueMap};
+
+/// Wraps each layer of `body` in a `Remat`, so that the backward pass keeps only what passes
+/// between layers. A layer is a run of nodes whose paths lie in one element of a list, such as
+/// `layers.3`, with the nodes among them that depend on no parameter.
+pub fn remat_layers(body: &Graph) -> Graph {
+    let nodes = body.nodes();
+    let mut last_use = vec![0; body.value_count()];
+    for (at, node) in nodes.iter().enumerate() {
+        node.operands.iter().for_each(|operand| last_use[operand.index()] = at);
+    }
+    body.outputs().iter().for_each(|output| last_use[output.index()] = nodes.len());
+
+    let (mut b, mut map) = (Builder::new(), ValueMap::new(body));
+    map.bind(body.inputs(), &b.inputs(body.types(body.inputs())));
+    let mut at = 0;
+    while let Some(node) = nodes.get(at) {
+        b.origin = node.origin.clone();
+        let Some(run) = layer_from(nodes, at) else {
+            map.bind(&node.results, &b.copy(node, &map.all(&node.operands)));
+            at += 1;
+            continue;
+        };
+        let defined = nodes[run.clone()].iter().flat_map(|node| &node.results);
+        let leaving: Vec<_> = defined.copied().filter(|v| last_use[v.index()] >= run.end).collect();
+        let (region, entering) = extract(body, run.clone(), &leaving);
+        map.bind(&leaving, &b.node(Op::Remat, &map.all(&entering), vec![Arc::new(region)]));
+        at = run.end;
+    }
+    b.finish(map.all(body.outputs())).expect("regrouping nodes keeps their types")
+}
+
+fn layer_from(nodes: &[Node], start: usize) -> Option<Range<usize>> {
+    let layer = nodes[start].origin.layer().filter(|_| nodes[start].op != Op::Boundary)?;
+    let within = |node: &Node| node.origin.layer() == Some(layer);
+    let goes_on =
+        |node: &&Node| node.op != Op::Boundary && (within(node) || node.origin.path.is_none());
+    let reach = nodes[start..].iter().take_while(goes_on).count();
+    Some(start..start + nodes[start..start + reach].iter().rposition(within)? + 1)
+}
+
+/// The nodes in `run` as a graph that returns `outputs`, and the values that it takes.
+fn extract(graph: &Graph, run: Range<usize>, outputs: &[Value]) -> (Graph, Vec<Value>) {
+    let (mut b, mut map, mut entering) = (Builder::new(), ValueMap::new(graph), Vec::new());
+    for node in &graph.nodes()[run] {
+        b.origin = node.origin.clone();
+        for &operand in &node.operands {
+            if map.get(operand).is_some() {
+                continue;
+            }
+            let ty = graph.ty(operand).clone();
+            let inner = if let Some(fill) = graph.splat(operand) {
+                b.full(ty, fill)
+            } else {
+                entering.push(operand);
+                b.input(ty)
+            };
+            map.bind(&[operand], &[inner]);
+        }
+        map.bind(&node.results, &b.copy(node, &map.all(&node.operands)));
+    }
+    (b.finish(map.all(outputs)).expect("copied nodes keep their types"), entering)
+}

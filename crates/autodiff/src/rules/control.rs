@@ -1,0 +1,102 @@
+use std::sync::Arc;
+
+use meshloom_ir::{BinaryOp, Builder, Collective, Graph, Op, Phase, Reducer, Value};
+use meshloom_mesh::{Axes, Axis};
+
+use super::Step;
+use crate::Result;
+use crate::tape::{Cotangents, Tape, pullback_graph, spread};
+
+/// Which results have a cotangent, and the operands followed by those cotangents.
+fn seeded(step: &Step) -> (Vec<bool>, Vec<Value>) {
+    let given = step.cotangents.iter().flatten();
+    (
+        step.cotangents.iter().map(Option::is_some).collect(),
+        step.x.iter().chain(given).copied().collect(),
+    )
+}
+
+pub(super) fn case(b: &mut Builder, step: &Step) -> Result<Cotangents> {
+    let (seeded, operands) = seeded(step);
+    let back = |branch: &Arc<Graph>| {
+        pullback_graph(branch, &step.wanted[1..], &seeded, &b.origin).map(Arc::new)
+    };
+    let branches = step.node.regions.iter().map(back).collect::<Result<_>>()?;
+    Ok(spread(&step.wanted, &b.try_node(Op::Case, &operands, branches)?))
+}
+
+/// The barrier keeps the second run from merging with the first, or starting before it is needed.
+pub(super) fn remat(b: &mut Builder, step: &Step) -> Result<Cotangents> {
+    let (seeded, operands) = seeded(step);
+    let ready = b.try_node(Op::Barrier, &operands, Vec::new())?;
+    let (x, cotangents) = ready.split_at(step.x.len());
+    let tape = Tape::record(b, &step.node.regions[0], x, &step.wanted, Some(Phase::Recompute))?;
+    tape.pull_back(b, &spread(&seeded, cotangents))
+}
+
+/// Each device's copy of a replicated result gets an equal share of the cotangent, and the
+/// copies of a replicated operand add theirs up.
+pub(super) fn manual(b: &mut Builder, step: &Step) -> Result<Cotangents> {
+    let Op::Manual { inputs, outputs } = &step.node.op else {
+        unreachable!("the rule is for Manual")
+    };
+    let (body, (seeded, operands)) = (&step.node.regions[0], seeded(step));
+    let mut used: Vec<Axis> = inputs.iter().chain(outputs).flat_map(|s| s.split_axes()).collect();
+    axes_within(body, &mut used);
+    let mut all = Axes::default();
+    used.into_iter().for_each(|axis| all.extend(Axes::from(axis).without(&all).to_vec()));
+    let copies = |split: Vec<Axis>| all.without(&split).sorted();
+
+    let back = pullback_graph(body, &step.wanted, &seeded, &b.origin)?;
+    let (given, wanted) = (chosen(outputs, &seeded), chosen(inputs, &step.wanted));
+    let mut local = Builder::at(b.origin.clone());
+    let mut arguments = local.inputs(back.types(back.inputs()));
+    for (dy, sharding) in arguments[inputs.len()..].iter_mut().zip(&given) {
+        *dy = local.with_scalar(BinaryOp::Div, *dy, copies(sharding.split_axes().collect()).size());
+    }
+    let mut found = local.inline(&back, &arguments);
+    for (dx, sharding) in found.iter_mut().zip(&wanted) {
+        let axes = copies(sharding.split_axes().collect());
+        if !axes.is_empty() {
+            *dx = local
+                .op(Op::Collective { axes, kind: Collective::AllReduce(Reducer::Sum) }, &[*dx]);
+        }
+    }
+    let op = Op::Manual { inputs: [inputs.clone(), given].concat(), outputs: wanted };
+    Ok(spread(&step.wanted, &b.try_node(op, &operands, vec![Arc::new(local.finish(found)?)])?))
+}
+
+fn chosen<T: Clone>(items: &[T], flags: &[bool]) -> Vec<T> {
+    items.iter().zip(flags).filter(|(_, flag)| **flag).map(|(item, _)| item.clone()).collect()
+}
+
+fn axes_within(graph: &Graph, found: &mut Vec<Axis>) {
+    for node in graph.nodes() {
+        if let Op::Collective { axes, .. } | Op::AxisIndex(axes) = &node.op {
+            found.extend(axes.iter());
+        }
+        node.regions.iter().for_each(|region| axes_within(region, found));
+    }
+}
+
+pub(super) fn collective(
+    b: &mut Builder,
+    axes: &Axes,
+    kind: &Collective,
+    step: &Step,
+) -> Result<Cotangents> {
+    let kind = match *kind {
+        Collective::AllReduce(Reducer::Sum) => kind.clone(),
+        Collective::AllReduce(_) => return step.no_derivative("an all-reduce that is not a sum"),
+        Collective::AllGather(dim) => Collective::ReduceScatter(dim),
+        Collective::ReduceScatter(dim) => Collective::AllGather(dim),
+        Collective::AllToAll { split, concat } => {
+            Collective::AllToAll { split: concat, concat: split }
+        }
+        Collective::Permute(ref pairs) => {
+            Collective::Permute(pairs.iter().map(|p| (p.1, p.0)).collect())
+        }
+    };
+    let op = Op::Collective { axes: axes.clone(), kind };
+    Ok(step.cotangents.iter().map(|dy| dy.map(|dy| b.op(op.clone(), &[dy]))).collect())
+}

@@ -1,0 +1,60 @@
+use meshloom_ir::{Builder, Op, Padding, Value};
+
+use super::Step;
+use crate::tape::Cotangents;
+
+pub(super) fn broadcast(b: &mut Builder, dims: &[usize], step: &Step) -> Value {
+    let dy = step.dy(b);
+    let (from, to) = (b.shape(step.x[0]).to_vec(), b.shape(dy).to_vec());
+    let source = |dim: usize| dims.iter().position(|&d| d == dim).filter(|&i| from[i] == to[dim]);
+    let repeated: Vec<_> = (0..to.len()).filter(|&dim| source(dim).is_none()).collect();
+    let kept: Vec<_> = (0..to.len()).filter_map(source).collect();
+    let total = b.sum(dy, &repeated);
+    let ordered = untranspose(b, total, &kept);
+    b.reshape(ordered, &from)
+}
+
+pub(super) fn reshape(b: &mut Builder, step: &Step) -> Value {
+    let (dy, shape) = (step.dy(b), b.shape(step.x[0]).to_vec());
+    b.reshape(dy, &shape)
+}
+
+/// Orders the dimensions of `x` by their `labels`.
+pub(super) fn untranspose(b: &mut Builder, x: Value, labels: &[usize]) -> Value {
+    let mut order = Vec::from_iter(0..labels.len());
+    order.sort_by_key(|&dim| labels[dim]);
+    b.transpose(x, &order)
+}
+
+pub(super) fn slice(b: &mut Builder, start: &[usize], strides: &[usize], step: &Step) -> Value {
+    let dy = step.dy(b);
+    let padding = |dim: usize| {
+        let spread = Padding { low: start[dim] as i64, high: 0, interior: strides[dim] - 1 };
+        let high = b.shape(step.x[0])[dim] as i64 - spread.padded(b.shape(dy)[dim]) as i64;
+        Padding { high, ..spread }
+    };
+    let padding: Vec<_> = (0..start.len()).map(padding).collect();
+    b.pad(dy, &padding, 0)
+}
+
+pub(super) fn pad(b: &mut Builder, padding: &[Padding], step: &Step) -> Cotangents {
+    let (dy, shape) = (step.dy(b), b.shape(step.x[0]).to_vec());
+    step.each(|i| {
+        if i == 1 {
+            let zeros = b.full_like(step.x[0], 0);
+            let is_fill = b.pad(zeros, padding, 1);
+            let filled = b.mul(dy, is_fill);
+            return b.sum(filled, &Vec::from_iter(0..shape.len()));
+        }
+        let edges: Vec<_> = padding.iter().map(|pad| Padding::edges(-pad.low, -pad.high)).collect();
+        let trimmed = b.pad(dy, &edges, 0);
+        let strides = padding.iter().map(|pad| pad.interior + 1).collect();
+        b.op(Op::Slice { start: vec![0; shape.len()], shape: shape.clone(), strides }, &[trimmed])
+    })
+}
+
+pub(super) fn concat(b: &mut Builder, dim: usize, step: &Step) -> Cotangents {
+    let dy = step.dy(b);
+    let sizes: Vec<_> = step.x.iter().map(|&part| b.shape(part)[dim]).collect();
+    step.each(|i| b.narrow(dy, dim, sizes[..i].iter().sum(), sizes[i]))
+}

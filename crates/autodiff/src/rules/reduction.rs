@@ -1,0 +1,67 @@
+use meshloom_ir::{Builder, Direction, Op, Reducer, Value, WindowDim};
+
+use super::Step;
+use super::contraction::transposed;
+use crate::Result;
+
+pub(super) fn reduce(
+    b: &mut Builder,
+    dims: &[usize],
+    reducer: Reducer,
+    step: &Step,
+) -> Result<Value> {
+    let (x, dy) = (step.x[0], step.dy(b));
+    let kept: Vec<_> = (0..b.ty(x).rank()).filter(|dim| !dims.contains(dim)).collect();
+    let spread = |b: &mut Builder, reduced| b.broadcast_like(reduced, x, &kept);
+    let count = |b: &mut Builder, flags| {
+        let ones = b.convert(flags, b.ty(x).dtype);
+        b.sum(ones, dims)
+    };
+    Ok(match reducer {
+        Reducer::Sum => spread(b, dy),
+        // Ties share the gradient equally.
+        Reducer::Max | Reducer::Min => {
+            let best = spread(b, step.y[0]);
+            let wins = b.compare(Direction::Eq, x, best);
+            let winners = count(b, wins);
+            let share = b.div(dy, winners);
+            let share = spread(b, share);
+            b.mask(wins, share, 0)
+        }
+        // The product of the others, with zeros counted apart so that nothing divides by one.
+        Reducer::Product => {
+            let (is_zero, ones) = (b.compare_scalar(Direction::Eq, x, 0), b.full_like(x, 1));
+            let factors = b.select(is_zero, ones, x);
+            let product = b.reduce(Reducer::Product, factors, dims);
+            let (scaled, zeros) = (b.mul(dy, product), count(b, is_zero));
+            let (scaled, zeros) = (spread(b, scaled), spread(b, zeros));
+            let own_zero = b.convert(is_zero, b.ty(x).dtype);
+            let (others, no_other_zero) =
+                (b.div(scaled, factors), b.compare(Direction::Eq, zeros, own_zero));
+            b.mask(no_other_zero, others, 0)
+        }
+        Reducer::Region => return step.no_derivative("a reduction by a custom function"),
+    })
+}
+
+pub(super) fn window(
+    b: &mut Builder,
+    window: &[WindowDim],
+    reducer: Reducer,
+    step: &Step,
+) -> Result<Value> {
+    let (x, dy) = (step.x[0], step.dy(b));
+    let select = match reducer {
+        Reducer::Max => Direction::Ge,
+        Reducer::Min => Direction::Le,
+        Reducer::Sum => {
+            let back = |d: usize| transposed(&window[d], b.shape(x)[d], b.shape(dy)[d]);
+            let window = (0..window.len()).map(back).collect();
+            return Ok(b.op(Op::ReduceWindow { window, reducer }, &[dy]));
+        }
+        Reducer::Product | Reducer::Region => {
+            return step.no_derivative("a window reduced by a product or a custom function");
+        }
+    };
+    Ok(b.op(Op::SelectAndScatter { window: window.into(), select }, &[x, dy]))
+}

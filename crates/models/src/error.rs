@@ -1,0 +1,33 @@
+//! What can be wrong with a model's files.
+
+use std::path::{Path, PathBuf};
+
+/// The result of reading or writing a model.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A model that cannot be found, read or written.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message describes its variant and fields")]
+pub enum Error {
+    #[error("`{0}` is neither a folder nor a Hugging Face id such as `openai-community/gpt2`")]
+    UnknownModel(String),
+    #[error("the model `{model}` has no `{file}`")]
+    MissingFile { model: String, file: String },
+    #[error("cannot download {url}: {cause}")]
+    Download { url: String, cause: String },
+    #[error("{}: {cause}", path.display())]
+    File { path: PathBuf, cause: String },
+    #[error("{}, line {line}: {cause}", path.display())]
+    Line { path: PathBuf, line: usize, cause: String },
+    #[error("{file}: the setting `{key}` {cause}")]
+    Setting { file: String, key: String, cause: String },
+    #[error("the tokenizer failed: {0}")]
+    Tokenizer(String),
+}
+
+impl Error {
+    pub(crate) fn file(path: &Path, cause: impl ToString) -> Self {
+        Self::File { path: path.into(), cause: cause.to_string() }
+    }
+}

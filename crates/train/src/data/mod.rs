@@ -1,0 +1,9 @@
+//! From a user's file to the rows of a batch.
+
+mod npy;
+mod sampler;
+mod tokenize;
+mod tokens;
+
+pub use sampler::{Order, Sampler};
+pub use tokens::{Tokens, Vocabulary};

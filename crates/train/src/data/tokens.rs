@@ -1,0 +1,169 @@
+//! A flat stream of token ids.
+
+use std::fs::File;
+use std::ops::Range;
+use std::path::Path;
+
+use memmap2::Mmap;
+use meshloom_models::Tokenizer;
+
+use super::npy::Packing;
+use super::tokenize::{self, Packer};
+use crate::{Error, Result};
+
+/// So many ids of a file are checked when it is opened; the others when a batch reads them.
+const CHECKED_AT_ONCE: usize = 1 << 24;
+
+/// What reading data has to know of the model.
+pub struct Vocabulary<'a> {
+    /// Every id must be less than this.
+    pub size: usize,
+    /// The id that follows each document of a JSON Lines file.
+    pub end_of_text: Option<u32>,
+    /// Makes the tokenizer. It is called only for text.
+    pub tokenizer: &'a dyn Fn() -> meshloom_models::Result<Tokenizer>,
+}
+
+/// A flat stream of token ids.
+pub struct Tokens {
+    name: String,
+    vocabulary: usize,
+    stream: Stream,
+}
+
+enum Stream {
+    Packed(Box<dyn AsRef<[u8]> + Send + Sync>, Packing),
+    Synthetic,
+}
+
+impl Tokens {
+    /// Opens a data file by its name: `.npy` (any integer type) and `.bin` (u16) hold ids and are
+    /// mapped, `.jsonl` has a `text` field on each line, and any other file is text.
+    pub fn open(path: &Path, vocabulary: &Vocabulary) -> Result<Self> {
+        let extension = path.extension().map(|e| e.to_string_lossy().to_lowercase());
+        let stream = match extension.as_deref() {
+            Some(extension @ ("npy" | "bin")) => {
+                let bytes = map(path).map_err(|error| Error::file(path, error))?;
+                let packing = match extension {
+                    _ if extension == "npy" || bytes.starts_with(b"\x93NUMPY") => {
+                        Packing::of_npy(&bytes)
+                    }
+                    _ if bytes.len() % 2 == 1 => {
+                        Err("it has an odd length, but ids are u16".into())
+                    }
+                    _ => Ok(Packing::plain(2)),
+                };
+                Stream::Packed(Box::new(bytes), packing.map_err(|cause| Error::file(path, cause))?)
+            }
+            Some("jsonl" | "ndjson") => tokenize::json_lines(path, vocabulary)?.into(),
+            _ => tokenize::text(path, vocabulary)?.into(),
+        };
+        let tokens = Self { name: path.display().to_string(), vocabulary: vocabulary.size, stream };
+        (0..tokens.len().min(CHECKED_AT_ONCE)).try_for_each(|index| tokens.id(index).map(drop))?;
+        Ok(tokens)
+    }
+
+    /// The tokens of `text`. Messages call them `name`.
+    pub fn of_text(name: &str, text: &str, vocabulary: &Vocabulary) -> Result<Self> {
+        let mut packer = Packer::new(name, vocabulary)?;
+        packer.document(text)?;
+        Ok(Self { name: name.into(), vocabulary: vocabulary.size, stream: packer.into() })
+    }
+
+    /// The endless stream whose token `i` is `(i * 7919 + 13) mod vocabulary`.
+    pub fn synthetic(vocabulary: usize) -> Self {
+        Self { name: "synthetic".into(), vocabulary: vocabulary.max(1), stream: Stream::Synthetic }
+    }
+
+    /// What messages call the stream.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The number of tokens.
+    pub fn len(&self) -> usize {
+        match &self.stream {
+            Stream::Packed(bytes, at) => ((**bytes).as_ref().len() - at.offset) / at.width,
+            Stream::Synthetic => 1 << 48,
+        }
+    }
+
+    /// Whether there are no tokens.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The ids in `range`, cut off at the end of the stream.
+    pub fn read(&self, range: Range<usize>) -> Result<Vec<i32>> {
+        (range.start..range.end.min(self.len())).map(|index| self.id(index)).collect()
+    }
+
+    fn id(&self, index: usize) -> Result<i32> {
+        let vocabulary = self.vocabulary;
+        let id = match &self.stream {
+            Stream::Packed(bytes, packing) => packing.read((**bytes).as_ref(), index),
+            Stream::Synthetic => ((index * 7919 + 13) % vocabulary) as i128,
+        };
+        let known = i32::try_from(id).ok().filter(|_| (0..vocabulary as i128).contains(&id));
+        known.ok_or_else(|| Error::TokenRange { data: self.name.clone(), index, id, vocabulary })
+    }
+}
+
+impl From<Packer> for Stream {
+    fn from(packer: Packer) -> Self {
+        Self::Packed(Box::new(packer.bytes), packer.packing)
+    }
+}
+
+#[allow(unsafe_code)]
+fn map(path: &Path) -> std::io::Result<Mmap> {
+    // SAFETY: sound unless another program changes the file during the run, which the manual
+    // forbids. The bytes are read only as integers, and each is checked before it is used.
+    unsafe { Mmap::map(&File::open(path)?) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn open(name: &str, bytes: &[u8]) -> Result<Vec<i32>, String> {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join(name), bytes).unwrap();
+        let vocabulary =
+            Vocabulary { size: 300, end_of_text: Some(299), tokenizer: &|| Ok(Tokenizer::bytes()) };
+        let tokens = Tokens::open(&folder.path().join(name), &vocabulary);
+        tokens.and_then(|tokens| tokens.read(0..usize::MAX)).map_err(|error| error.to_string())
+    }
+
+    fn npy(dtype: &str, data: &[u8]) -> Vec<u8> {
+        let header = format!("{{'descr': '{dtype}', 'fortran_order': False, 'shape': (1, 2), }}\n");
+        [b"\x93NUMPY\x01\0", &[header.len() as u8, 0][..], header.as_bytes(), data].concat()
+    }
+
+    #[test]
+    fn id_files_are_read_in_every_integer_type() {
+        assert_eq!(open("a.bin", &[7, 0, 1, 1]), Ok(vec![7, 257]));
+        assert_eq!(open("a.npy", &npy("|u1", &[7, 200])), Ok(vec![7, 200]));
+        assert_eq!(open("a.NPY", &npy(">i4", &[0, 0, 0, 7, 0, 0, 1, 1])), Ok(vec![7, 257]));
+    }
+
+    #[test]
+    fn bad_id_files_name_the_cause() {
+        let refusal = |name, bytes: &[u8]| open(name, bytes).unwrap_err();
+        assert!(refusal("a.npy", &npy("|i1", &[7, 255])).contains("token 1 is -1"));
+        assert!(refusal("a.bin", &[44, 1]).contains("token 0 is 300"));
+        assert!(refusal("a.npy", &npy("<f4", &[0; 8])).contains("`<f4`"));
+        let whole = npy("<u2", &[1, 0, 2, 0]);
+        assert!((0..whole.len()).all(|end| open("a.npy", &whole[..end]).is_err()));
+    }
+
+    #[test]
+    fn json_lines_are_documents() {
+        let expected = Ok(vec![97, 299, 98, 10, 299]);
+        assert_eq!(open("a.jsonl", b"{\"text\":\"a\"}\n{\"id\":1,\"text\":\"b\\n\"}\n"), expected);
+        let messy = "\u{feff}\r\n{\"text\":\"a\"}\r\n  \r\n{\"text\":\"b\\n\"}";
+        assert_eq!(open("a.jsonl", messy.as_bytes()), expected);
+        let refusal = open("a.jsonl", b"{\"text\":\"a\"}\n\n{\"body\":\"b\"}\n").unwrap_err();
+        assert!(refusal.contains("line 3") && refusal.contains("`body`"), "{refusal}");
+    }
+}

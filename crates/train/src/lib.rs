@@ -1,0 +1,6 @@
+//! Data files, batches and the training loop.
+
+pub mod data;
+mod error;
+
+pub use error::{Error, Result};
