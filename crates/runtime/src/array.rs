@@ -1,0 +1,314 @@
+//! A tensor's shards on this process's devices.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::{Arc, Weak};
+
+use meshloom_backend::Buffer;
+use meshloom_ir::{Builder, Literal, Op, Type};
+use meshloom_mesh::Device;
+use meshloom_sharding::Placement;
+use smallvec::SmallVec;
+
+use crate::source::{elements, overlap};
+use crate::{
+    Computation, DataSource, Error, Metric, Region, Resident, Result, Runtime, copy_overlap,
+};
+
+/// A tensor on devices. It holds only this process's shards, and clones share them.
+#[derive(Clone)]
+pub struct Array {
+    pub(crate) kind: Arc<Kind>,
+    /// Sorted by device, so that equal placements agree on the order.
+    pub(crate) buffers: SmallVec<[Buffer; 2]>,
+}
+
+/// What every array from one output of a program has in common.
+pub(crate) struct Kind {
+    ty: Type,
+    placement: Placement,
+    /// For each buffer, the part of the tensor that it holds.
+    regions: Vec<Vec<Range<usize>>>,
+    runtime: Weak<crate::runtime::Shared>,
+    client: Box<dyn meshloom_backend::Client>,
+}
+
+/// One device's part of a tensor, without padding.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Shard {
+    /// The device that holds it.
+    pub device: Device,
+    /// The indices that it covers in each dimension.
+    pub indices: Vec<Range<usize>>,
+    /// Its elements.
+    pub data: Literal,
+}
+
+impl Kind {
+    pub(crate) fn new(runtime: &Runtime, ty: Type, placement: Placement) -> Arc<Self> {
+        let region = |(_, position)| placement.sharding().region(&ty.shape, position);
+        let regions = runtime.local_devices(placement.mesh()).into_iter().map(region).collect();
+        let (client, runtime) = (runtime.shared.client.clone(), Arc::downgrade(&runtime.shared));
+        Arc::new(Self { ty, placement, regions, runtime, client })
+    }
+
+    fn padded(&self) -> Type {
+        self.ty.with_shape(self.placement.sharding().padded_shape(&self.ty.shape))
+    }
+
+    /// The block that a buffer spans, padding included.
+    fn span(&self, region: &Region) -> Vec<Range<usize>> {
+        region
+            .iter()
+            .zip(self.padded().shape)
+            .map(|(range, size)| range.start..range.start + size)
+            .collect()
+    }
+
+    fn time<T>(&self, metric: Metric, work: impl FnOnce() -> T) -> T {
+        match self.runtime.upgrade() {
+            Some(runtime) => runtime.metrics.time(metric, work),
+            None => work(),
+        }
+    }
+
+    fn upload(&self, device: Device, region: &Region, source: &dyn DataSource) -> Result<Buffer> {
+        let (span, width) = (self.span(region), self.ty.dtype.bytes());
+        // In tests padding holds NaN, so that a program that lets it through is caught.
+        let padding = if cfg!(debug_assertions) && self.ty.dtype.is_float() { 0xff } else { 0 };
+        let fill = |bytes: &mut [u8]| {
+            let length = elements(region) * width;
+            if length == 0 || region.get(1..) == span.get(1..) {
+                bytes[length..].fill(padding);
+                return if length == 0 {
+                    Ok(())
+                } else {
+                    source.read(region, &mut bytes[..length])
+                };
+            }
+            let mut dense = Literal::zeros(self.ty.with_shape([elements(region)]));
+            source.read(region, dense.bytes_mut())?;
+            bytes.fill(padding);
+            copy_overlap((dense.bytes(), region), (bytes, &span), region, width);
+            Ok(())
+        };
+        let mut filled = Ok(());
+        let buffer = self.time(Metric::TransferToDeviceTime, || {
+            self.client.upload(device, &self.padded(), &mut |bytes| {
+                filled = fill(bytes);
+                Ok(())
+            })
+        });
+        filled.and(Ok(buffer?))
+    }
+}
+
+impl Array {
+    /// Reads each local device's part of a tensor of type `ty` from `source`.
+    pub fn from_source(
+        runtime: &Runtime,
+        ty: &Type,
+        source: &dyn DataSource,
+        placement: &Placement,
+    ) -> Result<Self> {
+        Self::assemble(runtime, ty, placement, |kind, device, region| {
+            kind.upload(device, region, source)
+        })
+    }
+
+    /// Copies each local device's part of `data` to it.
+    pub fn from_literal(runtime: &Runtime, data: &Literal, placement: &Placement) -> Result<Self> {
+        Self::from_source(runtime, data.ty(), data, placement)
+    }
+
+    /// A tensor of type `ty` from one unpadded piece for each local device, in the mesh's order.
+    pub fn from_shards(
+        runtime: &Runtime,
+        ty: &Type,
+        pieces: &[Literal],
+        placement: &Placement,
+    ) -> Result<Self> {
+        let mut local = runtime.local_devices(placement.mesh());
+        local.sort_by_key(|&(_, position)| position);
+        let wanted = |&(_, position): &(Device, usize)| {
+            ty.with_shape(Vec::from_iter(
+                placement.sharding().region(&ty.shape, position).iter().map(Range::len),
+            ))
+        };
+        let wanted: Vec<_> = local.iter().map(wanted).collect();
+        let given: Vec<_> = pieces.iter().map(|piece| piece.ty().clone()).collect();
+        if given != wanted {
+            let problem = format!("{ty} as {placement} takes the pieces {wanted:?}, not {given:?}");
+            return Err(Error::Argument(problem));
+        }
+        Self::assemble(runtime, ty, placement, |kind, device, region| {
+            let piece = &pieces[local.iter().position(|own| own.0 == device).unwrap_or_default()];
+            kind.upload(device, region, &|_: &Region, out: &mut [u8]| {
+                out.copy_from_slice(piece.bytes());
+                Ok(())
+            })
+        })
+    }
+
+    /// The type of the whole tensor.
+    pub fn ty(&self) -> &Type {
+        &self.kind.ty
+    }
+
+    /// Which device holds which shard.
+    pub fn placement(&self) -> &Placement {
+        &self.kind.placement
+    }
+
+    /// The local buffers, padded, and sorted by device.
+    pub fn buffers(&self) -> &[Buffer] {
+        &self.buffers
+    }
+
+    /// Waits until the local shards are computed.
+    pub fn wait(&self) -> Result<()> {
+        Ok(self.buffers.iter().try_for_each(|buffer| buffer.wait())?)
+    }
+
+    /// The shard on `device`, if that is a local device of the placement.
+    pub fn shard(&self, device: Device) -> Result<Option<Shard>> {
+        let Some(at) = self.buffers.iter().position(|b| b.device() == device) else {
+            return Ok(None);
+        };
+        let (indices, held) = (self.kind.regions[at].clone(), self.download(at)?);
+        let ty = self.ty().with_shape(Vec::from_iter(indices.iter().map(Range::len)));
+        if ty == *held.ty() {
+            return Ok(Some(Shard { device, indices, data: held }));
+        }
+        let mut data = Literal::zeros(ty);
+        let from = (held.bytes(), &self.kind.span(&indices)[..]);
+        copy_overlap(from, (data.bytes_mut(), &indices), &indices, self.ty().dtype.bytes());
+        Ok(Some(Shard { device, indices, data }))
+    }
+
+    /// Every local shard, replicas included, sorted by device.
+    pub fn local_shards(&self) -> Result<Vec<Shard>> {
+        self.buffers.iter().filter_map(|buffer| self.shard(buffer.device()).transpose()).collect()
+    }
+
+    /// The whole tensor on the host. If other processes hold parts of it, all must call this.
+    pub fn to_literal(&self) -> Result<Literal> {
+        if self.placement().sharding().is_replicated() && !self.buffers.is_empty() {
+            return self.download(0);
+        }
+        let whole = Placement::replicated(self.placement().mesh(), self.ty().rank());
+        if self.spans_processes() && *self.placement() != whole {
+            return self.to(&Runtime::current()?, &whole)?.to_literal();
+        }
+        let mut data = Literal::zeros(self.ty().clone());
+        self.read(&whole.sharding().region(&self.ty().shape, 0), data.bytes_mut())?;
+        Ok(data)
+    }
+
+    /// The same tensor in another placement, perhaps on another backend.
+    ///
+    /// A shard that is already there is shared, and the others are put together from the blocks
+    /// that overlap them. Between processes a compiled program moves the data.
+    pub fn to(&self, runtime: &Runtime, placement: &Placement) -> Result<Self> {
+        if self.placement() == placement {
+            return Ok(self.clone());
+        }
+        let _span = tracing::debug_span!("reshard", to = %placement).entered();
+        let needs_peers = self.spans_processes() && !self.placement().sharding().is_replicated();
+        if let Some(from) = needs_peers.then(|| self.placement().on(placement.mesh())).flatten() {
+            let mut b = Builder::new();
+            let x = b.input(self.ty().clone());
+            let y = b.op(Op::Constrain(placement.sharding().into()), &[x]);
+            let mut computation = Computation::new(b.finish([y])?, placement.mesh().clone());
+            computation.inputs[0] = (&from).into();
+            return Ok(runtime.run(&*runtime.compile(computation)?, vec![self.clone()])?.remove(0));
+        }
+        Self::assemble(runtime, self.ty(), placement, |kind, device, region| {
+            let fits = |buffer: &Buffer| {
+                buffer.device().backend() == device.backend() && *buffer.ty() == kind.padded()
+            };
+            let same = self
+                .buffers
+                .iter()
+                .zip(&self.kind.regions)
+                .filter(|(b, r)| r[..] == *region && fits(b));
+            match same
+                .map(|(buffer, _)| buffer.clone())
+                .max_by_key(|buffer| buffer.device() == device)
+            {
+                Some(buffer) if buffer.device() == device => Ok(buffer),
+                Some(buffer) => Ok(kind.time(Metric::TransferBetweenDevicesTime, || {
+                    kind.client.transfer(buffer, device)
+                })?),
+                None => kind.upload(device, region, self),
+            }
+        })
+    }
+
+    /// Lets SPMD mode find `holder` if this array is on a single device.
+    pub fn register(&self, holder: impl FnOnce() -> Weak<dyn Resident>) {
+        if self.placement().mesh().size() == 1
+            && let Some(runtime) = self.kind.runtime.upgrade()
+        {
+            runtime.residents.add(holder());
+        }
+    }
+
+    fn assemble(
+        runtime: &Runtime,
+        ty: &Type,
+        placement: &Placement,
+        buffer: impl Fn(&Kind, Device, &Region) -> Result<Buffer>,
+    ) -> Result<Self> {
+        runtime.owns(placement.mesh())?;
+        if placement.sharding().dims.len() != ty.rank() {
+            return Err(Error::Argument(format!("{placement} does not fit {ty}")));
+        }
+        let kind = Kind::new(runtime, ty.clone(), placement.clone());
+        let parts = runtime.local_devices(placement.mesh()).into_iter().zip(&kind.regions);
+        let buffers = parts
+            .map(|((device, _), region)| buffer(&kind, device, region))
+            .collect::<Result<_>>()?;
+        Ok(Self { kind, buffers })
+    }
+
+    fn spans_processes(&self) -> bool {
+        self.buffers.len() < self.placement().mesh().size()
+    }
+
+    fn download(&self, at: usize) -> Result<Literal> {
+        // Waiting for the program is no part of the transfer.
+        self.buffers[at].wait()?;
+        Ok(self
+            .kind
+            .time(Metric::TransferFromDeviceTime, || self.kind.client.get(&self.buffers[at]))?)
+    }
+}
+
+impl DataSource for Array {
+    fn read(&self, region: &Region, out: &mut [u8]) -> Result<()> {
+        let (regions, mut copied) = (&self.kind.regions, 0);
+        for (at, held) in regions.iter().enumerate() {
+            if elements(&overlap(held, region)) > 0 && !regions[..at].contains(held) {
+                let (data, span) = (self.download(at)?, self.kind.span(held));
+                copied += copy_overlap(
+                    (data.bytes(), &span),
+                    (out, region),
+                    held,
+                    self.ty().dtype.bytes(),
+                );
+            }
+        }
+        if copied < elements(region) {
+            return Err(Error::Argument(format!("{region:?} of {self:?} is in another process")));
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Array {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} as {}", self.ty(), self.placement())
+    }
+}

@@ -1,0 +1,45 @@
+//! What can go wrong between a graph and its results.
+
+use meshloom_ir::Source;
+
+/// The result of compiling or running.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A program that could not be compiled or run, or data that could not be placed.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message describes its variant and fields")]
+pub enum Error {
+    #[error(transparent)]
+    Mesh(#[from] meshloom_mesh::Error),
+    #[error(transparent)]
+    Sharding(#[from] meshloom_sharding::Error),
+    #[error(transparent)]
+    Graph(#[from] meshloom_ir::Error),
+    #[error(transparent)]
+    Gradient(#[from] meshloom_autodiff::Error),
+    #[error(transparent)]
+    Partition(#[from] meshloom_spmd::Error),
+    #[error(transparent)]
+    Backend(#[from] meshloom_backend::Error),
+    #[error("the variable {name} is `{value}`, but must be {expected}")]
+    Variable { name: &'static str, value: String, expected: &'static str },
+    #[error("a tensor is placed on the backend `{placed}`, but the runtime's is `{current}`")]
+    OtherBackend { placed: &'static str, current: &'static str },
+    /// Arrays that do not fit the call that was given them.
+    #[error("{0}")]
+    Argument(String),
+    /// A [`DataSource`](crate::DataSource) could not be read.
+    #[error("{0}")]
+    Data(String),
+    #[error("{place}: {op} differs from the reference: {difference}")]
+    Differs { place: Source, op: String, difference: String },
+}
+
+impl Error {
+    /// Whether the backend failed or computed wrongly, and the call and its input were valid.
+    pub fn is_failure(&self) -> bool {
+        use meshloom_backend::Error::{Compile, Run, Start};
+        matches!(self, Self::Backend(Start { .. } | Compile(_) | Run(_)) | Self::Differs { .. })
+    }
+}

@@ -1,0 +1,113 @@
+//! Rules that give each tensor of a tree its spec.
+
+use std::sync::Arc;
+
+use hashbrown::HashMap;
+use meshloom_ir::Origin;
+use meshloom_mesh::{Mesh, suggest};
+use meshloom_sharding::{Entry, Spec};
+
+use crate::{Error, Result, Tensor};
+
+/// Specs for the tensors of a tree, by their paths; see [`Tree::shard`](crate::Tree::shard).
+///
+/// In a pattern, `*` stands for any text within one step of a path, and `**` for any text at all.
+/// Of the rules that match a tensor, the last decides. A rule that matches nothing is an error.
+#[derive(Clone, Debug, Default)]
+pub struct Layout {
+    rules: Vec<(String, Spec)>,
+    fsdp: Option<String>,
+    leaves_others: bool,
+}
+
+impl Layout {
+    /// The layout that replicates everything.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a rule, which overrides the earlier ones.
+    #[must_use]
+    pub fn rule(mut self, pattern: impl Into<String>, spec: Spec) -> Self {
+        self.rules.push((pattern.into(), spec));
+        self
+    }
+
+    /// Splits each tensor that no rule matches over `axis`, along its largest dimension.
+    #[must_use]
+    pub fn fsdp(self, axis: impl Into<String>) -> Self {
+        Self { fsdp: Some(axis.into()), ..self }
+    }
+
+    /// Leaves the tensors that no rule matches as they are, so that auto-sharding may place them.
+    #[must_use]
+    pub fn leave_others(self) -> Self {
+        Self { leaves_others: true, ..self }
+    }
+
+    #[track_caller]
+    pub(crate) fn apply(&self, mesh: &Mesh, named: &[(String, &Tensor)]) -> Result<Vec<Tensor>> {
+        if let Some((pattern, _)) =
+            self.rules.iter().find(|(p, _)| !named.iter().any(|n| matches(p, &n.0)))
+        {
+            let mut known: Vec<_> = named.iter().map(|(path, _)| Origin::pattern(path)).collect();
+            known.sort();
+            known.dedup();
+            let hint = match suggest(pattern, &known) {
+                hint if hint.is_empty() => {
+                    format!("; there are {}", known[..known.len().min(24)].join(", "))
+                }
+                hint => hint,
+            };
+            return Err(Error::Layout(format!("the rule `{pattern}` matches no tensor{hint}")));
+        }
+        let (mut placed, mut seen) = (Vec::new(), HashMap::new());
+        for (path, tensor) in named {
+            tensor.check()?;
+            let Some(spec) = self.spec(path, tensor) else {
+                placed.push((*tensor).clone());
+                continue;
+            };
+            let misfit = |error| Error::Layout(format!("`{path}` is {}: {error}", tensor.ty()));
+            let constraint = spec.resolve(mesh, tensor.rank()).map_err(misfit)?;
+            let (other, first) = seen.entry(Arc::as_ptr(&tensor.0)).or_insert((path, spec.clone()));
+            if *first != spec {
+                let problem =
+                    format!("`{other}` and `{path}` are one tensor, but get {first} and {spec}");
+                return Err(Error::Layout(problem));
+            }
+            placed.push(tensor.constrained(mesh, constraint)?);
+        }
+        Ok(placed)
+    }
+
+    fn spec(&self, path: &str, tensor: &Tensor) -> Option<Spec> {
+        if let Some((_, spec)) = self.rules.iter().rfind(|(pattern, _)| matches(pattern, path)) {
+            return Some(spec.clone());
+        }
+        let largest = (0..tensor.rank()).rev().max_by_key(|&dim| tensor.shape()[dim]);
+        let entry =
+            |dim| Entry::Axes(self.fsdp.iter().filter(|_| Some(dim) == largest).cloned().collect());
+        (self.fsdp.is_some() || !self.leaves_others)
+            .then(|| Spec::new((0..tensor.rank()).map(entry)))
+    }
+}
+
+fn matches(pattern: &str, path: &str) -> bool {
+    let (mut pattern, path) = (pattern.as_bytes(), path.as_bytes());
+    // For each length, whether the pattern so far matches that much of the path.
+    let mut reach = vec![false; path.len() + 1];
+    reach[0] = true;
+    while let [first, rest @ ..] = pattern {
+        let crosses_steps = pattern.starts_with(b"**");
+        if *first == b'*' {
+            (0..path.len())
+                .for_each(|at| reach[at + 1] |= reach[at] && (crosses_steps || path[at] != b'.'));
+        } else {
+            (0..path.len()).rev().for_each(|at| reach[at + 1] = reach[at] && path[at] == *first);
+            reach[0] = false;
+        }
+        pattern = rest;
+    }
+    reach[path.len()]
+}

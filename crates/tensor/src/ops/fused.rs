@@ -1,0 +1,99 @@
+//! Ops that a backend may run as one kernel, forwards and backwards.
+
+use meshloom_ir::{Activation, Composite, DType, Direction, Op, Real};
+
+use super::indexing::as_index;
+use crate::Tensor;
+
+/// The building blocks of transformers.
+impl Tensor {
+    /// The Gaussian error linear unit.
+    #[must_use]
+    #[track_caller]
+    pub fn gelu(&self) -> Self {
+        Self::composite("gelu", Composite::Activation(Activation::Gelu), &[self])
+    }
+
+    /// The approximation of [`gelu`](Self::gelu) by `tanh`.
+    #[must_use]
+    #[track_caller]
+    pub fn gelu_tanh(&self) -> Self {
+        Self::composite("gelu_tanh", Composite::Activation(Activation::GeluTanh), &[self])
+    }
+
+    /// `x * sigmoid(x)`.
+    #[must_use]
+    #[track_caller]
+    pub fn silu(&self) -> Self {
+        Self::composite("silu", Composite::Activation(Activation::Silu), &[self])
+    }
+
+    /// Gives the last dimension mean 0 and variance 1, and then scales and shifts it.
+    #[must_use]
+    #[track_caller]
+    pub fn layer_norm(&self, scale: &Self, shift: &Self, epsilon: f64) -> Self {
+        Self::composite(
+            "layer_norm",
+            Composite::Norm { epsilon: Real(epsilon), centred: true },
+            &[self, scale, shift],
+        )
+    }
+
+    /// Gives the last dimension a mean square of 1, and then scales it.
+    #[must_use]
+    #[track_caller]
+    pub fn rms_norm(&self, scale: &Self, epsilon: f64) -> Self {
+        Self::composite(
+            "rms_norm",
+            Composite::Norm { epsilon: Real(epsilon), centred: false },
+            &[self, scale],
+        )
+    }
+
+    /// The loss of each row of these logits against its class in `targets`, in at least `f32`.
+    /// A negative target is ignored and gives 0; one past the classes gives NaN.
+    #[must_use]
+    #[track_caller]
+    pub fn cross_entropy(&self, targets: &Self) -> Self {
+        Self::apply("cross_entropy", &[self, targets], |b, x| {
+            let classes = *self.shape().last().ok_or("the logits are a scalar")?;
+            let operands = [x[0], as_index(b, x[1])?, b.scalar(DType::I32, classes)];
+            let parts = b.node(Op::Composite(Composite::CrossEntropy), &operands, Vec::new());
+            let loss = b.sub(parts[0], parts[1]);
+            let exists = b.compare_scalar(Direction::Lt, operands[1], classes);
+            let counts = b.compare_scalar(Direction::Ge, operands[1], 0);
+            let loss = b.mask(exists, loss, f64::NAN);
+            Ok(b.mask(counts, loss, 0))
+        })
+    }
+
+    /// Attention of these queries, `[batch, queries, heads, size]`, to `keys` and `values`,
+    /// `[batch, keys, groups, size]`. Each group serves `heads / groups` neighbouring heads.
+    ///
+    /// Query `i` sees the first `visible[i]` keys, and scores are multiplied by `scale`.
+    #[must_use]
+    #[track_caller]
+    pub fn attention(&self, keys: &Self, values: &Self, visible: &Self, scale: f64) -> Self {
+        Self::apply("attention", &[self, keys, values, visible], |b, x| {
+            let (&[batch, queries, heads, size], &[_, _, groups @ 1..=usize::MAX, _]) =
+                (self.shape(), keys.shape())
+            else {
+                return Err(
+                    "it takes [batch, queries, heads, size] and [batch, keys, groups, size]".into(),
+                );
+            };
+            if !heads.is_multiple_of(groups) {
+                return Err(format!("{groups} groups do not divide {heads} heads"));
+            }
+            let grouped = b.reshape(x[0], &[batch, queries, groups, heads / groups, size]);
+            let operands = [grouped, x[1], x[2], as_index(b, x[3])?];
+            let mixed = b.op(Op::Composite(Composite::Attention { scale: Real(scale) }), &operands);
+            Ok(b.reshape(mixed, self.shape()))
+        })
+    }
+
+    #[track_caller]
+    fn composite(name: &str, op: Composite, operands: &[&Self]) -> Self {
+        Self::apply(name, operands, |b, x| Ok(b.op(Op::Composite(op), x)))
+    }
+}

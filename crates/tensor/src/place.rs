@@ -1,0 +1,181 @@
+//! Where a tensor lives.
+
+use std::sync::Arc;
+
+use meshloom_ir::{Literal, Op, Type};
+use meshloom_mesh::{Device, Mesh};
+use meshloom_runtime::{Array, Resident, Runtime};
+use meshloom_sharding::{Constraint, Placement, Spec};
+
+use crate::tensor::{Cell, State};
+use crate::{Error, Result, Tensor, Tree, trace};
+
+/// Layouts. Like every op, these return a new tensor and leave the old one as it is.
+impl Tensor {
+    /// The same tensor, split over `mesh` as `spec` says.
+    ///
+    /// Data is placed or resharded. In a compiled function, and on a lazy result, it is a
+    /// constraint on the compiler, which gradients inherit.
+    #[must_use]
+    #[track_caller]
+    pub fn mark_sharding(&self, mesh: &Mesh, spec: Spec) -> Self {
+        let marked = match (self.check(), spec.resolve(mesh, self.rank())) {
+            (Err(error), _) => Err(error),
+            (_, Err(error)) => {
+                Err(Error::invalid(format!("mark_sharding of {}: {error}", self.ty())))
+            }
+            (_, Ok(constraint)) => self.constrained(mesh, constraint),
+        };
+        marked.unwrap_or_else(Self::fail)
+    }
+
+    /// The same tensor in exactly this placement.
+    #[must_use]
+    #[track_caller]
+    pub fn reshard(&self, placement: &Placement) -> Self {
+        self.mark_sharding(placement.mesh(), placement.spec())
+    }
+
+    /// The same tensor, whole, on one device. This is how a tensor leaves SPMD mode.
+    #[must_use]
+    #[track_caller]
+    pub fn to_device(&self, device: Device) -> Self {
+        self.mark_sharding(&Mesh::single(device), Spec::replicated(self.rank()))
+    }
+
+    /// The same tensor, whole, on every device of its mesh. A lazy result is computed first.
+    #[must_use]
+    #[track_caller]
+    pub fn clear_sharding(&self) -> Self {
+        if trace::is_tracing() {
+            let whole = Constraint::from(&meshloom_sharding::Sharding::replicated(self.rank()));
+            return Self::apply(
+                "clear_sharding",
+                &[self],
+                |b, x| Ok(b.op(Op::Constrain(whole), x)),
+            );
+        }
+        match self.eval().map(|()| self.placement()) {
+            Ok(Some(placement)) => {
+                self.mark_sharding(placement.mesh(), Spec::replicated(self.rank()))
+            }
+            Ok(None) => self.clone(),
+            Err(error) => Self::fail(error),
+        }
+    }
+
+    /// Where the tensor is or will be put. It is `None` for data that is not marked and has not
+    /// been used, and for a lazy result until it is [computed](Tree::eval).
+    pub fn placement(&self) -> Option<Placement> {
+        self.with_placement(|placement| placement.cloned())
+    }
+
+    /// The [`id`](Placement::id) of the [`placement`](Self::placement).
+    pub fn placement_id(&self) -> Option<u32> {
+        self.with_placement(|placement| placement.map(Placement::id))
+    }
+
+    /// A global tensor of `shape` from one unpadded piece for each of this process's devices, in
+    /// the order of the mesh.
+    pub fn from_local_shards(
+        mesh: &Mesh,
+        spec: Spec,
+        shape: impl Into<Vec<usize>>,
+        pieces: &[Literal],
+    ) -> Result<Self> {
+        let dtype = pieces.first().map_or(meshloom_ir::DType::F32, |piece| piece.ty().dtype);
+        let ty = Type::new(dtype, shape);
+        let placement = Placement::new(mesh, spec.resolve(mesh, ty.rank())?.closed());
+        Ok(Array::from_shards(&Runtime::current()?, &ty, pieces, &placement)?.into())
+    }
+
+    /// The tensor's data in `placement`, for a program that wants it there. Deferred data is made
+    /// there and stays. Other data is copied once, and the copy is kept beside it.
+    pub fn bind(&self, runtime: &Runtime, placement: &Placement) -> Result<Array> {
+        let state = match &*self.state() {
+            State::Ready { array, .. } if array.placement() == placement => {
+                return Ok(array.clone());
+            }
+            other => other.clone(),
+        };
+        match state {
+            State::Ready { moved: Some(moved), .. } if moved.placement() == placement => Ok(*moved),
+            State::Ready { array, .. } => {
+                let moved = array.to(runtime, placement)?;
+                self.set(State::Ready { array, moved: Some(moved.clone().into()) });
+                Ok(moved)
+            }
+            State::Deferred { source, .. } => {
+                let array = Array::from_source(runtime, self.ty(), &*source, placement)?;
+                self.hold(array.clone());
+                Ok(array)
+            }
+            State::Pending { .. } => {
+                self.eval().and_then(|()| Ok(self.held()?.to(runtime, placement)?))
+            }
+            State::Argument(_) => Err(Error::Escaped),
+            State::Failed(error) => Err(*error),
+        }
+    }
+
+    pub(crate) fn held(&self) -> Result<Array> {
+        match &*self.state() {
+            State::Ready { array, .. } => Ok(array.clone()),
+            State::Failed(error) => Err((**error).clone()),
+            _ => Err(Error::Escaped),
+        }
+    }
+
+    pub(crate) fn hold(&self, array: Array) {
+        array.register(|| Arc::downgrade(&self.0) as _);
+        self.set(State::Ready { array, moved: None });
+    }
+
+    #[track_caller]
+    pub(crate) fn constrained(&self, mesh: &Mesh, constraint: Constraint) -> Result<Self> {
+        let (state, placement) =
+            (self.state().clone(), || Placement::new(mesh, constraint.closed()));
+        match state {
+            State::Deferred { source, .. } if !trace::is_tracing() => Ok(Self::with_state(
+                self.ty().clone(),
+                State::Deferred { source, placement: Some(placement()) },
+            )),
+            State::Ready { array, .. } if !trace::is_tracing() => {
+                Ok(array.to(&Runtime::current()?, &placement())?.into())
+            }
+            _ => {
+                let constrain = |b: &mut meshloom_ir::Builder, x: &[_]| {
+                    Ok([b.op(Op::Constrain(constraint), x)])
+                };
+                Ok(Self::try_apply("mark_sharding", &[self], Some(mesh.clone()), constrain)?
+                    .remove(0))
+            }
+        }
+    }
+
+    fn with_placement<T>(&self, look: impl FnOnce(Option<&Placement>) -> T) -> T {
+        look(match &*self.state() {
+            State::Ready { array, .. } => Some(array.placement()),
+            State::Deferred { placement, .. } => placement.as_ref(),
+            _ => None,
+        })
+    }
+}
+
+impl From<Array> for Tensor {
+    fn from(array: Array) -> Self {
+        let tensor = Self::with_state(array.ty().clone(), State::Argument(None));
+        tensor.hold(array);
+        tensor
+    }
+}
+
+impl Resident for Cell {
+    fn replicate(&self, mesh: &Mesh) -> meshloom_runtime::Result<()> {
+        if let State::Ready { array, .. } = &mut *self.state() {
+            *array =
+                array.to(&Runtime::current()?, &Placement::replicated(mesh, self.ty.rank()))?;
+        }
+        Ok(())
+    }
+}

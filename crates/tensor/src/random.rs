@@ -1,0 +1,176 @@
+//! Random numbers that depend on a seed and on each element's index, and never on the layout.
+
+use std::convert::Infallible;
+
+use meshloom_ir::{BinaryOp, Builder, Composite, DType, Op, Shape, Type, UnaryOp, Value};
+use meshloom_runtime::{Region, for_each_run};
+
+use crate::tensor::Checked;
+use crate::{Tensor, Tree};
+
+/// Draws initial weights in `f32`. Each device later computes only its own part of them.
+#[derive(Clone, Debug)]
+pub struct Rng {
+    seed: u64,
+    drawn: u64,
+}
+
+impl Rng {
+    /// A generator whose draws `seed` decides.
+    pub fn new(seed: u64) -> Self {
+        Self { seed, drawn: 0 }
+    }
+
+    /// Normal values of mean 0 and standard deviation `deviation`.
+    #[track_caller]
+    pub fn normal(&mut self, shape: impl Into<Shape>, deviation: f64) -> Tensor {
+        Self::from_bits(self.next_seed(), shape, move |bits| {
+            let radius = (-2.0 * (1.0 - unit(bits)).ln()).sqrt();
+            radius * (std::f32::consts::TAU * unit(bits << 32)).cos() * deviation as f32
+        })
+    }
+
+    /// Uniform values between `-bound` and `bound`.
+    #[track_caller]
+    pub fn uniform(&mut self, shape: impl Into<Shape>, bound: f64) -> Tensor {
+        Self::uniform_from(self.next_seed(), shape, bound)
+    }
+
+    /// Like [`uniform`](Self::uniform), in a form that other tools can reproduce: element `i` is
+    /// `(2u - 1) * bound`, where `u` is the top 24 bits of output `i` of SplitMix64 from `seed`,
+    /// divided by 2²⁴.
+    #[track_caller]
+    pub fn uniform_from(seed: u64, shape: impl Into<Shape>, bound: f64) -> Tensor {
+        Self::from_bits(seed, shape, move |bits| {
+            ((2.0 * f64::from(unit(bits)) - 1.0) * bound) as f32
+        })
+    }
+
+    fn next_seed(&mut self) -> u64 {
+        self.drawn += 1;
+        splitmix(splitmix(self.seed, 0), self.drawn)
+    }
+
+    #[track_caller]
+    fn from_bits(
+        seed: u64,
+        shape: impl Into<Shape>,
+        value: impl Fn(u64) -> f32 + Send + Sync + 'static,
+    ) -> Tensor {
+        let ty = Type::new(DType::F32, shape);
+        let whole: Vec<_> = ty.shape.iter().map(|&size| 0..size).collect();
+        Tensor::deferred(ty, move |region: &Region, out: &mut [u8]| {
+            let Ok(()) = for_each_run(&whole, region, region, |first, at, length| {
+                for (slot, index) in
+                    out.as_chunks_mut().0[at..at + length].iter_mut().zip(first as u64..)
+                {
+                    *slot = value(splitmix(seed, index)).to_le_bytes();
+                }
+                Ok::<_, Infallible>(())
+            });
+            Ok(())
+        })
+    }
+}
+
+/// Output `index` of SplitMix64.
+fn splitmix(seed: u64, index: u64) -> u64 {
+    let z = seed.wrapping_add((index + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+    let z = (z ^ z >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let z = (z ^ z >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+    z ^ z >> 31
+}
+
+fn unit(bits: u64) -> f32 {
+    (bits >> 40) as f32 / (1 << 24) as f32
+}
+
+/// The state of random numbers inside a step. It is made of tensors, so a new key never
+/// recompiles, and recomputation replays the same draws.
+///
+/// A key always gives the same values. Keep one in the step's state, and [`split`](Self::split) it.
+#[derive(Clone, Debug, Tree)]
+pub struct Key {
+    high: Tensor,
+    low: Tensor,
+}
+
+impl Key {
+    /// The key of `seed`.
+    pub fn new(seed: u64) -> Self {
+        Self { high: Tensor::scalar((seed >> 32) as u32), low: Tensor::scalar(seed as u32) }
+    }
+
+    /// Moves this key on, and returns another that is independent of it.
+    #[must_use]
+    #[track_caller]
+    pub fn split(&mut self) -> Self {
+        let drawn = self.fold_in(u32::MAX);
+        *self = self.fold_in(u32::MAX - 1);
+        drawn
+    }
+
+    /// An independent key for each `index`.
+    #[must_use]
+    #[track_caller]
+    pub fn fold_in(&self, index: u32) -> Self {
+        let [high, low] = Tensor::apply_many("fold_in", &[&self.high, &self.low], |b, key| {
+            // Rows count up from zero, so no draw uses these counters.
+            Ok([u32::MAX, u32::MAX - 1].map(|row| {
+                let (row, index) = (b.scalar(DType::U32, row), b.scalar(DType::U32, index));
+                b.op(Op::Composite(Composite::Threefry), &[key[0], key[1], row, index])
+            }))
+        });
+        Self { high, low }
+    }
+
+    /// Uniform `f32` values from 0 to below 1.
+    #[track_caller]
+    pub fn uniform(&self, shape: impl Into<Shape>) -> Tensor {
+        Tensor::apply("uniform", &[&self.high, &self.low], |b, key| uniform(b, key, &shape.into()))
+    }
+
+    /// Standard normal `f32` values.
+    #[track_caller]
+    pub fn normal(&self, shape: impl Into<Shape>) -> Tensor {
+        Tensor::apply("normal", &[&self.high, &self.low], |b, key| {
+            // Half a step keeps the values symmetric, and off the poles at -1 and 1.
+            let unit = uniform(b, key, &shape.into())?;
+            let wide = b.with_scalar(BinaryOp::Mul, unit, 2);
+            let centred = b.with_scalar(BinaryOp::Sub, wide, 1.0 - 0.5f64.powi(24));
+            let normal = b.unary(UnaryOp::ErfInv, centred);
+            Ok(b.with_scalar(BinaryOp::Mul, normal, std::f64::consts::SQRT_2))
+        })
+    }
+}
+
+/// The counters are an element's row and its index within the row, so microbatches of rows draw
+/// what the whole batch would.
+fn uniform(b: &mut Builder, key: &[Value], shape: &[usize]) -> Checked {
+    let ty = Type::new(DType::U32, shape);
+    ty.check().map_err(|error| error.to_string())?;
+    if shape.iter().skip(1).product::<usize>() > 1 << 32 {
+        return Err("a row of random numbers has at most 2^32 elements".into());
+    }
+    let mut counters = [b.full(ty.clone(), 0); 2];
+    for dim in 0..shape.len() {
+        let (index, counter) =
+            (b.op(Op::Iota { ty: ty.clone(), dim }, &[]), &mut counters[dim.min(1)]);
+        *counter = if dim < 2 {
+            index
+        } else {
+            let scaled = b.with_scalar(BinaryOp::Mul, *counter, shape[dim]);
+            b.add(scaled, index)
+        };
+    }
+    let operands = [
+        b.broadcast(key[0], shape, &[]),
+        b.broadcast(key[1], shape, &[]),
+        counters[0],
+        counters[1],
+    ];
+    let bits = b.op(Op::Composite(Composite::Threefry), &operands);
+    let top = b.with_scalar(BinaryOp::ShiftRightLogical, bits, 8);
+    let top = b.convert(top, DType::F32);
+    Ok(b.with_scalar(BinaryOp::Mul, top, 0.5f64.powi(24)))
+}
