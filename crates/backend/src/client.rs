@@ -10,7 +10,7 @@ use dyn_clone::DynClone;
 use meshloom_ir::{Graph, Literal, Node, Op, Type};
 use meshloom_mesh::{Device, Target};
 
-use crate::{Error, Result};
+use crate::{Communicator, Error, Result};
 
 /// A started backend. Clones share its devices.
 pub trait Client: DynClone + Debug + Send + Sync {
@@ -24,7 +24,12 @@ pub trait Client: DynClone + Debug + Send + Sync {
 
     /// The index of this process among those that share the devices.
     fn process(&self) -> usize {
-        0
+        self.communicator().map_or(0, |communicator| communicator.process())
+    }
+
+    /// The way to those processes, if there are several.
+    fn communicator(&self) -> Option<&Arc<dyn Communicator>> {
+        None
     }
 
     /// The number of devices over all processes, unless the backend makes as many as are asked for.
@@ -38,6 +43,11 @@ pub trait Client: DynClone + Debug + Send + Sync {
     /// The hardware, for the cost model.
     fn target(&self) -> Target {
         Target::cpu()
+    }
+
+    /// What a device of this process has allocated, if the backend keeps count.
+    fn memory(&self, _device: Device) -> Option<MemoryUse> {
+        None
     }
 
     /// Makes a buffer on a device of this process. `fill` writes all of its row-major bytes.
@@ -70,6 +80,17 @@ pub trait Client: DynClone + Debug + Send + Sync {
 }
 
 dyn_clone::clone_trait_object!(Client);
+
+/// The state of a device's allocator.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MemoryUse {
+    /// The bytes in use now.
+    pub bytes: u64,
+    /// The most that have been in use at once, if known.
+    pub peak_bytes: Option<u64>,
+    /// The most that may be, if known.
+    pub limit_bytes: Option<u64>,
+}
 
 /// Writes the bytes of a new buffer.
 pub type Fill<'a> = &'a mut dyn FnMut(&mut [u8]) -> Result<()>;
@@ -197,4 +218,6 @@ impl Program {
 pub struct ClientOptions {
     /// The library of a backend that loads one.
     pub plugin: Option<PathBuf>,
+    /// The other processes, if the devices are shared with any.
+    pub communicator: Option<Arc<dyn Communicator>>,
 }

@@ -18,12 +18,16 @@
 //! ```
 
 mod client;
+mod communicator;
 pub mod conformance;
 mod error;
 mod reference;
 mod registry;
 
-pub use client::{Buffer, Client, ClientOptions, DeviceBuffer, Executable, Fill, Program};
+pub use client::{
+    Buffer, Client, ClientOptions, DeviceBuffer, Executable, Fill, MemoryUse, Program,
+};
+pub use communicator::{Communicator, Group, agree};
 pub use error::{Error, Result};
 pub use inventory;
-pub use registry::{Backend, backends, connect};
+pub use registry::{Backend, CrossCompiler, backends, compile_for, connect};

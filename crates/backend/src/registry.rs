@@ -1,8 +1,8 @@
 //! Finds backends by name.
 
-use meshloom_mesh::suggest;
+use meshloom_mesh::{Target, suggest};
 
-use crate::{Client, ClientOptions, Error, Result};
+use crate::{Client, ClientOptions, Error, Program, Result};
 
 /// A backend's entry in the registry, made with `inventory::submit!`.
 #[derive(Debug)]
@@ -10,7 +10,12 @@ pub struct Backend {
     name: &'static str,
     probe: fn(&ClientOptions) -> Result<(), String>,
     start: fn(&ClientOptions) -> Result<Box<dyn Client>>,
+    cross_compiler: Option<CrossCompiler>,
 }
+
+/// Compiles a program for hardware that need not be present, and returns the most bytes that a
+/// device will hold. Only the number of the program's devices matters.
+pub type CrossCompiler = fn(&Target, &Program, &ClientOptions) -> Result<u64>;
 
 inventory::collect!(Backend);
 
@@ -21,7 +26,13 @@ impl Backend {
         probe: fn(&ClientOptions) -> Result<(), String>,
         start: fn(&ClientOptions) -> Result<Box<dyn Client>>,
     ) -> Self {
-        Self { name, probe, start }
+        Self { name, probe, start, cross_compiler: None }
+    }
+
+    /// Lets [`compile_for`] serve the targets of this backend.
+    #[must_use]
+    pub const fn with_cross_compiler(self, compiler: CrossCompiler) -> Self {
+        Self { cross_compiler: Some(compiler), ..self }
     }
 
     /// The name that selects it.
@@ -44,11 +55,34 @@ pub fn backends() -> Vec<&'static Backend> {
 
 /// Starts the backend of that name, and never another.
 pub fn connect(name: &str, options: &ClientOptions) -> Result<Box<dyn Client>> {
-    let Some(backend) = backends().into_iter().find(|backend| backend.name == name) else {
-        return Err(missing(name));
-    };
+    let backend = find(name)?;
     backend.probe(options).map_err(|reason| Error::NoDevice { name: name.into(), reason })?;
     (backend.start)(options)
+}
+
+/// Compiles `program` with the vendor's compiler for `target`, which need not be present, and
+/// returns the most bytes that a device will hold. A program that does not fit is an error.
+pub fn compile_for(target: &Target, program: &Program, options: &ClientOptions) -> Result<u64> {
+    let (name, used) = (&target.name, program.devices.len());
+    let Some(compile) = find(target.backend())?.cross_compiler else {
+        return Err(Error::Argument(format!("`{name}` has no compiler that runs ahead of time")));
+    };
+    program.check(program.devices.first().map_or("", |device| device.backend()))?;
+    if let Some(count) = target.devices.filter(|&count| count < used) {
+        return Err(Error::Argument(format!(
+            "the program needs {used} devices, and `{name}` has {count}"
+        )));
+    }
+    match (compile(target, program, options)?, target.memory) {
+        (bytes, Some(limit)) if bytes > limit => Err(Error::Compile(format!(
+            "the program needs {bytes} bytes on each device, and `{name}` has {limit}"
+        ))),
+        (bytes, _) => Ok(bytes),
+    }
+}
+
+fn find(name: &str) -> Result<&'static Backend> {
+    inventory::iter::<Backend>().find(|backend| backend.name == name).ok_or_else(|| missing(name))
 }
 
 fn missing(name: &str) -> Error {

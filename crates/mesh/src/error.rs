@@ -28,6 +28,8 @@ pub enum Error {
     MixedBackends(Device, Device),
     #[error("the mesh `{shape}` has no axis `{name}`{hint}")]
     UnknownAxis { name: String, shape: String, hint: String },
+    #[error("cannot read the target `{text}`: {cause}")]
+    Target { text: String, cause: String },
 }
 
 /// `"; did you mean ...?"` with the candidates nearest to `word`, or nothing if none is near.

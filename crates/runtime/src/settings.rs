@@ -118,7 +118,9 @@ impl FromStr for Debugging {
                 "check" => switches.check = true,
                 "strict" => switches.strict = true,
                 other => {
-                    return Err(Error::Argument(format!("`{other}` is not eager, check or strict")));
+                    return Err(Error::Argument(format!(
+                        "`{other}` is not eager, check or strict"
+                    )));
                 }
             }
         }

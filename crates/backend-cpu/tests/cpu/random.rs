@@ -112,7 +112,8 @@ impl Maker {
                     product = self.b.transpose(product, &[1, 0]);
                 }
                 if self.below(2) == 0 {
-                    let addend = self.shaped(&self.b.shape(product).to_owned());
+                    let shape = self.b.shape(product).to_vec();
+                    let addend = self.shaped(&shape);
                     product = self.b.add(addend, product);
                 }
                 self.bounded(product)
