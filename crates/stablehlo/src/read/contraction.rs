@@ -1,0 +1,118 @@
+//! Matrix products and convolutions.
+
+use meshloom_ir::{DotDims, Op, Value};
+
+use super::Parsed;
+use super::ops::Call;
+use super::reduction::window;
+use super::tokens::{Token, items, walk};
+
+pub(super) fn dot(call: &mut Call<'_, '_>) -> Parsed<Value> {
+    let (text, [a, b]) = (call.op, same_type(call)?);
+    let pairs = |pretty: &str, generic: &str| {
+        let sides =
+            ["lhs", "rhs"].map(|side| text.sizes(&[&format!("{side}_{generic}_dimensions")]));
+        let [lhs, rhs] = sides;
+        let both = [text.sizes(&[pretty])?, lhs?, rhs?].concat();
+        call.require(
+            both.len().is_multiple_of(2),
+            "the two sides pair different numbers of dimensions",
+        )?;
+        let (lhs, rhs) = both.split_at(both.len() / 2);
+        Ok(lhs.iter().copied().zip(rhs.iter().copied()).collect())
+    };
+    let dims = match text.name.ends_with(".dot") {
+        true => DotDims {
+            batch: Vec::new(),
+            contract: vec![(call.b.ty(a).rank().saturating_sub(1), 0)],
+        },
+        false => DotDims {
+            batch: pairs("batching_dims", "batching")?,
+            contract: pairs("contracting_dims", "contracting")?,
+        },
+    };
+    call.add(Op::Dot { dims, dtype: call.result()?.dtype }, &[a, b])
+}
+
+/// The operands, in the result's element type unless they share one of its kind.
+fn same_type(call: &mut Call<'_, '_>) -> Parsed<[Value; 2]> {
+    let (operands, result) = (call.operands()?, call.result()?.dtype);
+    let [a, b] = operands.map(|x| call.b.ty(x).dtype);
+    Ok(operands.map(|x| {
+        if a == b && a.is_float() == result.is_float() { x } else { call.b.convert(x, result) }
+    }))
+}
+
+/// Both kinds of groups become the IR's group dimension.
+pub(super) fn convolution(call: &mut Call<'_, '_>) -> Parsed<Value> {
+    let (text, [x, kernel], result) = (call.op, same_type(call)?, call.result()?);
+    let rank = result.rank();
+    call.require(
+        rank >= 2 && [x, kernel].iter().all(|&x| call.b.ty(x).rank() == rank),
+        "the ranks differ",
+    )?;
+    let n = rank - 2;
+    let layouts: Vec<_> =
+        walk(text.attribute(&["dim_numbers", "dimension_numbers"]).unwrap_or_default())
+            .filter_map(|token| token.group(b'['))
+            .collect();
+    let order = |at: usize, before: &[&str], after: &[&str]| {
+        let layout: Vec<_> = items(layouts.get(at)?).map(|item| &item[0]).collect();
+        let spatial: Vec<_> = (0..n).map(|dim| dim.to_string()).collect();
+        let labels = before
+            .iter()
+            .copied()
+            .chain(spatial.iter().map(String::as_str))
+            .chain(after.iter().copied());
+        let position = |label| layout.iter().position(|token: &&Token<'_>| token.is(label));
+        labels.map(position).collect::<Option<Vec<_>>>().filter(|_| layout.len() == rank)
+    };
+    let [Some(x_order), Some(kernel_order), Some(result_order)] =
+        [order(0, &["b"], &["f"]), order(1, &[], &["i", "o"]), order(2, &["b"], &["f"])]
+    else {
+        return Err(
+            text.fault("expected dimension numbers such as `[b, 0, f]x[0, i, o]->[b, 0, f]`")
+        );
+    };
+    let count = |key: &str| Ok(text.sizes(&[key])?.first().map_or(1, |&count| count.max(1)));
+    let (feature_groups, batch_groups) =
+        (count("feature_group_count")?, count("batch_group_count")?);
+    let groups = feature_groups * batch_groups;
+
+    let (x, kernel) = (call.b.transpose(x, &x_order), call.b.transpose(kernel, &kernel_order));
+    let x = match batch_groups {
+        1 => cut(call, x, n + 1, groups)?,
+        _ => {
+            let grouped = cut(call, x, 0, groups)?;
+            call.b.move_dim(grouped, 0, n + 1)
+        }
+    };
+    let kernel = cut(call, kernel, n + 1, groups)?;
+    let mut kernel = call.b.move_dim(kernel, n + 1, n);
+    let reversed = text.integers_or(&["reverse", "window_reversal"], n, 0)?;
+    if reversed.contains(&1) {
+        kernel =
+            call.add(Op::Reverse((0..n).filter(|&dim| reversed[dim] == 1).collect()), &[kernel])?;
+    }
+    let window = window(text, &call.b.shape(kernel)[..n])?;
+    let y = call.add(Op::Conv { window, dtype: result.dtype }, &[x, kernel])?;
+    let mut shape = call.b.shape(y).to_vec();
+    shape[n + 1] *= shape[n + 2];
+    shape.truncate(rank);
+    let y = call.add(Op::Reshape(shape), &[y])?;
+    let mut back = vec![0; rank];
+    result_order.iter().enumerate().for_each(|(from, &to)| back[to] = from);
+    Ok(call.b.transpose(y, &back))
+}
+
+/// Cuts a dimension in two, of which the first has size `groups`.
+fn cut(call: &mut Call<'_, '_>, x: Value, dim: usize, groups: usize) -> Parsed<Value> {
+    let mut shape = call.b.shape(x).to_vec();
+    call.require(
+        shape[dim].is_multiple_of(groups),
+        "the group count does not divide its dimension",
+    )?;
+    shape[dim] /= groups;
+    shape.insert(dim, groups);
+    call.add(Op::Reshape(shape), &[x])
+}

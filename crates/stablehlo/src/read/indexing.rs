@@ -1,0 +1,225 @@
+//! Gathers, scatters and dynamic slices. The IR looks up single elements of a dimension, so a window
+//! in an indexed dimension becomes a run of indices.
+
+use meshloom_ir::{BinaryOp, Builder, DType, Direction, IndexDims, Op, Reducer, Value};
+
+use super::Parsed;
+use super::ops::Call;
+use super::reduction::well_known;
+
+pub(super) fn dynamic(call: &mut Call<'_, '_>, slices: bool) -> Parsed<Value> {
+    let (op, tensors) = match slices {
+        true => (Op::DynamicSlice(call.op.sizes(&["sizes", "slice_sizes"])?), 1),
+        false => (Op::DynamicUpdate, 2),
+    };
+    let mut operands = call.x.clone();
+    operands.iter_mut().skip(tensors).for_each(|start| *start = index(call.b, *start));
+    call.add(op, &operands)
+}
+
+pub(super) fn gather(call: &mut Call<'_, '_>) -> Parsed<Value> {
+    let ([x, starts], result) = (call.operands()?, call.result()?);
+    let keys = [
+        "offset_dims",
+        "collapsed_slice_dims",
+        "start_index_map",
+        "operand_batching_dims",
+        "start_indices_batching_dims",
+    ];
+    let numbers = Numbers::read(call, keys, x, starts, result.rank())?;
+    if result.elements() == 0 {
+        return Ok(call.b.full(result, 0));
+    }
+    let lookup =
+        numbers.lookup(call, x, starts, &call.op.sizes(&["slice_sizes"])?, OutOfRange::Clamp)?;
+    let found =
+        call.add(Op::Gather(lookup.dims), &[&[lookup.table], &lookup.indices[..]].concat())?;
+    let mut back = vec![0; lookup.order.len()];
+    lookup.order.iter().enumerate().for_each(|(from, &to)| back[to] = from);
+    Ok(call.b.transpose(found, &back))
+}
+
+pub(super) fn scatter(call: &mut Call<'_, '_>) -> Parsed<Value> {
+    call.require(call.x.len() <= 3, "a scatter of several tensors at once is not supported")?;
+    let [x, starts, updates] = call.operands()?;
+    let keys = [
+        "update_window_dims",
+        "inserted_window_dims",
+        "scatter_dims_to_operand_dims",
+        "input_batching_dims",
+        "scatter_indices_batching_dims",
+    ];
+    let numbers = Numbers::read(call, keys, x, starts, call.b.ty(updates).rank())?;
+    let (whole, region) = (call.b.ty(x).clone(), call.scalar_region(0)?);
+    if whole.elements() == 0 || call.b.ty(updates).elements() == 0 {
+        return Ok(x);
+    }
+    let size = |dim| numbers.window_place(dim).map_or(1, |place| call.b.shape(updates)[place]);
+    let sizes: Vec<_> = (0..whole.rank()).map(size).collect();
+    let lookup = numbers.lookup(call, x, starts, &sizes, OutOfRange::Drop)?;
+    let updates = call.b.transpose(updates, &lookup.order);
+    let overwrites = region.inputs().get(1) == region.outputs().first();
+    let combine = (!overwrites).then(|| well_known(&region).unwrap_or(Reducer::Region));
+    let regions = if combine == Some(Reducer::Region) { vec![region] } else { Vec::new() };
+    let operands = [&[lookup.table, updates], &lookup.indices[..]].concat();
+    let updated = call.node(Op::Scatter { dims: lookup.dims, combine }, &operands, regions)?[0];
+    Ok(call.b.reshape(updated, &whole.shape))
+}
+
+/// Any integers as `i32`. Those beyond its range stay out of every dimension's.
+fn index(b: &mut Builder, x: Value) -> Value {
+    let x = match b.ty(x).dtype {
+        DType::I64 => b.clamp(x, -1, i32::MAX),
+        DType::U32 | DType::U64 => b.with_scalar(BinaryOp::Min, x, i32::MAX),
+        _ => x,
+    };
+    b.convert(x, DType::I32)
+}
+
+/// What becomes of a window that does not lie within the tensor.
+#[derive(Clone, Copy, PartialEq)]
+enum OutOfRange {
+    Clamp,
+    /// All of it, as in XLA.
+    Drop,
+}
+
+/// The dimension numbers that gather and scatter share.
+struct Numbers {
+    /// The dimensions of the gathered tensor that run within a window, and the table's for each.
+    window_places: Vec<usize>,
+    window_dims: Vec<usize>,
+    /// The table's dimension for each component of a start.
+    start_dims: Vec<usize>,
+    batch: Vec<(usize, usize)>,
+    vector_dim: usize,
+    /// The other dimensions of the gathered tensor, one for each of the starts'.
+    outer_places: Vec<usize>,
+}
+
+/// The same addressing in the IR's form.
+struct Lookup {
+    table: Value,
+    indices: Vec<Value>,
+    dims: IndexDims,
+    /// For each dimension of the IR's gathered tensor, its place in StableHLO's.
+    order: Vec<usize>,
+}
+
+impl Numbers {
+    fn read(
+        call: &Call<'_, '_>,
+        keys: [&str; 5],
+        x: Value,
+        starts: Value,
+        gathered_rank: usize,
+    ) -> Parsed<Self> {
+        let [window_places, collapsed, start_dims, table_batch, starts_batch] =
+            keys.map(|key| call.op.sizes(&[key]));
+        let (window_places, collapsed, start_dims) = (window_places?, collapsed?, start_dims?);
+        let (table_batch, starts_batch) = (table_batch?, starts_batch?);
+        let vector_dim = call.op.sizes(&["index_vector_dim"])?.first().copied().unwrap_or(0);
+        let (rank, starts) = (call.b.ty(x).rank(), call.b.shape(starts));
+        let window_dims: Vec<_> = (0..rank)
+            .filter(|dim| !collapsed.contains(dim) && !table_batch.contains(dim))
+            .collect();
+        let outer_places: Vec<_> =
+            (0..gathered_rank).filter(|place| !window_places.contains(place)).collect();
+        let fits = vector_dim <= starts.len()
+            && starts.get(vector_dim).copied().unwrap_or(1) == start_dims.len()
+            && outer_places.len() == starts.len() - usize::from(vector_dim < starts.len())
+            && outer_places.len() + window_places.len() == gathered_rank
+            && window_dims.len() == window_places.len()
+            && table_batch.len() == starts_batch.len();
+        call.require(fits, "the dimension numbers do not fit the operands")?;
+        let outer = starts_batch.into_iter().map(|dim| dim - usize::from(dim > vector_dim));
+        Ok(Self {
+            window_places,
+            window_dims,
+            start_dims,
+            batch: table_batch.into_iter().zip(outer).collect(),
+            vector_dim,
+            outer_places,
+        })
+    }
+
+    fn window_place(&self, dim: usize) -> Option<usize> {
+        Some(self.window_places[self.window_dims.iter().position(|&own| own == dim)?])
+    }
+
+    fn lookup(
+        &self,
+        call: &mut Call<'_, '_>,
+        mut table: Value,
+        starts: Value,
+        sizes: &[usize],
+        rule: OutOfRange,
+    ) -> Parsed<Lookup> {
+        let shape = call.b.shape(table).to_vec();
+        call.require(
+            sizes.len() == shape.len() && sizes.iter().zip(&shape).all(|(a, b)| a <= b),
+            "the window does not fit",
+        )?;
+        let b = &mut *call.b;
+        let component = |dim: usize| self.start_dims.iter().position(|&own| own == dim);
+        let taken_whole = |dim: usize| {
+            self.window_place(dim).is_some()
+                && sizes[dim] == shape[dim]
+                && (component(dim).is_none() || rule == OutOfRange::Clamp)
+        };
+        let batched = |dim: usize| self.batch.iter().any(|pair| pair.0 == dim);
+        let mut indexed: Vec<_> =
+            (0..shape.len()).filter(|&dim| !batched(dim) && !taken_whole(dim)).collect();
+        let runs: Vec<_> =
+            indexed.iter().copied().filter(|&dim| self.window_place(dim).is_some()).collect();
+
+        let (starts, mut outer) = (index(b, starts), b.shape(starts).to_vec());
+        let has_vector_dim = self.vector_dim < outer.len();
+        if has_vector_dim {
+            outer.remove(self.vector_dim);
+        }
+        let all: Vec<_> = outer.iter().copied().chain(runs.iter().map(|&dim| sizes[dim])).collect();
+        let zeros = b.full(meshloom_ir::Type::new(DType::I32, all.clone()), 0);
+        let mut indices = Vec::new();
+        for &dim in &indexed {
+            let start = component(dim).map_or(zeros, |at| {
+                let own =
+                    if has_vector_dim { b.narrow(starts, self.vector_dim, at, 1) } else { starts };
+                let own = b.reshape(own, &outer);
+                b.broadcast(own, &all, &(0..outer.len()).collect::<Vec<_>>())
+            });
+            indices.push(
+                match runs.iter().position(|&run| run == dim).filter(|_| sizes[dim] > 1) {
+                    Some(run) => {
+                        run_from(b, start, outer.len() + run, shape[dim] - sizes[dim], rule)
+                    }
+                    None => start,
+                },
+            );
+        }
+        if indexed.is_empty() {
+            table = b.reshape(table, &[&shape[..], &[1]].concat());
+            (indexed, indices) = (vec![shape.len()], vec![zeros]);
+        }
+        let inner = runs.iter().copied().chain((0..shape.len()).filter(|&dim| taken_whole(dim)));
+        let order = self
+            .outer_places
+            .iter()
+            .copied()
+            .chain(inner.filter_map(|dim| self.window_place(dim)))
+            .collect();
+        Ok(Lookup { table, indices, dims: IndexDims { indexed, batch: self.batch.clone() }, order })
+    }
+}
+
+/// The indices of windows that run along `dim`, and may start no later than `last`.
+fn run_from(b: &mut Builder, start: Value, dim: usize, last: usize, rule: OutOfRange) -> Value {
+    let shape = b.shape(start).to_vec();
+    let (inside, steps) = (b.clamp(start, 0, last), b.iota(&shape, dim));
+    let run = b.add(inside, steps);
+    if rule == OutOfRange::Clamp {
+        return run;
+    }
+    let unmoved = b.compare(Direction::Eq, inside, start);
+    b.mask(unmoved, run, -1)
+}

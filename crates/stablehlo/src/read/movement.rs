@@ -1,0 +1,75 @@
+//! Ops that move elements.
+
+use meshloom_ir::{DType, Op, Padding, Value};
+
+use super::Parsed;
+use super::data::integers;
+use super::ops::Call;
+use super::tokens::items;
+
+/// Lowers the op if it is of this family.
+pub(super) fn lower(call: &mut Call<'_, '_>, name: &str) -> Parsed<Option<Value>> {
+    let text = call.op;
+    let op = match name {
+        "iota" => Op::Iota { ty: call.result()?, dim: text.size(&["dim", "iota_dimension"])? },
+        "reshape" => Op::Reshape(call.result()?.shape),
+        "transpose" => Op::Transpose(text.sizes(&["dims", "permutation"])?),
+        "reverse" => Op::Reverse(text.sizes(&["dims", "dimensions"])?),
+        "concatenate" => Op::Concat(text.size(&["dim", "dimension"])?),
+        "broadcast_in_dim" => Op::Broadcast {
+            shape: call.result()?.shape,
+            dims: text.sizes(&["dims", "broadcast_dimensions"])?,
+        },
+        "broadcast" => {
+            let (shape, added) =
+                (call.result()?.shape, text.sizes(&["sizes", "broadcast_sizes"])?.len());
+            Op::Broadcast { dims: (added..shape.len()).collect(), shape }
+        }
+        "slice" => slice(call)?,
+        "pad" => {
+            let rank = call.result()?.rank();
+            let low = text.integers_or(&["low", "edge_padding_low"], rank, 0)?;
+            let high = text.integers_or(&["high", "edge_padding_high"], rank, 0)?;
+            let interior = text.integers_or(&["interior", "interior_padding"], rank, 0)?;
+            Op::Pad(
+                (0..rank)
+                    .map(|d| Padding { low: low[d], high: high[d], interior: interior[d] as usize })
+                    .collect(),
+            )
+        }
+        "get_dimension_size" => {
+            let [x] = call.operands()?;
+            let size = call.b.shape(x)[text.dim(&["dim", "dimension"], call.b.ty(x).rank())?];
+            return Ok(Some(call.b.scalar(DType::I32, size)));
+        }
+        _ => return Ok(None),
+    };
+    call.add(op, &call.x.clone()).map(Some)
+}
+
+fn slice(call: &Call<'_, '_>) -> Parsed<Op> {
+    let (text, rank) = (call.op, call.result()?.rank());
+    let ranges: Vec<Vec<i64>> = match text.outer_tokens().iter().find_map(|token| token.group(b'['))
+    {
+        Some(list) => items(list).map(integers).collect::<Parsed<_>>()?,
+        None => {
+            let [start, limit, strides] =
+                [("start_indices", 0), ("limit_indices", 0), ("strides", 1)]
+                    .map(|(key, default)| text.integers_or(&[key], rank, default));
+            start?.into_iter().zip(limit?).zip(strides?).map(|((a, b), c)| vec![a, b, c]).collect()
+        }
+    };
+    let (mut start, mut shape, mut strides) = (Vec::new(), Vec::new(), Vec::new());
+    for range in ranges {
+        let (from, to, stride) = match range[..] {
+            [from, to] => (from, to, 1),
+            [from, to, stride] => (from, to, stride),
+            _ => return Err(text.fault("expected `start:limit` or `start:limit:stride`")),
+        };
+        call.require(0 <= from && from <= to && stride > 0, "a range runs backwards")?;
+        start.push(from as usize);
+        shape.push(((to - from) as usize).div_ceil(stride as usize));
+        strides.push(stride as usize);
+    }
+    Ok(Op::Slice { start, shape, strides })
+}

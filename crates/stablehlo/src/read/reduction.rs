@@ -1,0 +1,131 @@
+//! Reductions, windows and sorting.
+
+use std::sync::Arc;
+
+use meshloom_ir::{BinaryOp, Builder, DType, Graph, Op, Padding, Reducer, Type, Value, WindowDim};
+
+use super::Parsed;
+use super::ops::Call;
+use super::syntax::Statement;
+use crate::names::{BINARY, meaning, short};
+
+pub(super) fn reduce(call: &mut Call<'_, '_>) -> Parsed<Vec<Value>> {
+    let dims = call.op.sizes(&["dimensions"])?;
+    reduction(call, |reducer| Op::Reduce { dims, reducer })
+}
+
+pub(super) fn reduce_window(call: &mut Call<'_, '_>) -> Parsed<Vec<Value>> {
+    let window = window(call.op, &call.op.sizes(&["window_dimensions"])?)?;
+    reduction(call, |reducer| Op::ReduceWindow { window, reducer })
+}
+
+/// A well-known reducer needs no region. Its initial value is applied once, afterwards, so that the
+/// parts of a split reduction do not each count it.
+fn reduction(call: &mut Call<'_, '_>, op: impl FnOnce(Reducer) -> Op) -> Parsed<Vec<Value>> {
+    let region = match call.op.outer_tokens().windows(2).find(|pair| pair[0].is("applies")) {
+        Some(pair) => applied(call, pair[1].word().unwrap_or_default())?,
+        None => call.scalar_region(0)?,
+    };
+    call.require(
+        region.inputs().len() == call.x.len(),
+        "the region takes two values for each tensor",
+    )?;
+    let promoted = call
+        .x
+        .iter()
+        .zip(region.inputs())
+        .map(|(&x, &like)| call.b.convert(x, region.ty(like).dtype));
+    let operands: Vec<_> = promoted.collect();
+    let (Some(reducer), &[x, initial]) = (well_known(&region), &operands[..]) else {
+        return call.node(op(Reducer::Region), &operands, vec![region]);
+    };
+    let total = call.add(op(reducer), &[x])?;
+    Ok(vec![starting_from(call.b, reducer, total, initial)])
+}
+
+fn starting_from(b: &mut Builder, reducer: Reducer, total: Value, initial: Value) -> Value {
+    match reducer.binary().filter(|_| b.splat(initial) != Some(reducer.identity(b.ty(total).dtype)))
+    {
+        Some(op) => {
+            let initial = b.broadcast_like(initial, total, &[]);
+            b.binary(op, initial, total)
+        }
+        None => total,
+    }
+}
+
+/// The region that `applies NAME` stands for.
+fn applied(call: &Call<'_, '_>, name: &str) -> Parsed<Arc<Graph>> {
+    let op = meaning(&BINARY, short(name))
+        .ok_or_else(|| call.op.fault(format!("`{name}` is no reducer")))?;
+    let mut b = Builder::at(call.b.origin.clone());
+    let x = b.inputs(vec![Type::scalar(call.result()?.dtype); 2]);
+    let result = b.binary(op, x[0], x[1]);
+    b.finish([result]).map(Arc::new).map_err(|error| call.ir_fault(error))
+}
+
+/// The only op of a region, if it takes both arguments; and whether it takes them in order.
+fn only_op(region: &Graph) -> Option<(&Op, bool)> {
+    let ([node], &[a, b]) = (region.nodes(), region.inputs()) else { return None };
+    let whole = node.results[..] == *region.outputs()
+        && node.operands.contains(&a)
+        && node.operands.contains(&b);
+    whole.then(|| (&node.op, node.operands[0] == a))
+}
+
+pub(super) fn well_known(region: &Graph) -> Option<Reducer> {
+    let (Op::Binary(op), _) = only_op(region)? else { return None };
+    match (op, region.ty(region.outputs()[0]).dtype == DType::Bool) {
+        (BinaryOp::Max, _) | (BinaryOp::Or | BinaryOp::Add, true) => Some(Reducer::Max),
+        (BinaryOp::Min, _) | (BinaryOp::And | BinaryOp::Mul, true) => Some(Reducer::Min),
+        (BinaryOp::Add, _) => Some(Reducer::Sum),
+        (BinaryOp::Mul, _) => Some(Reducer::Product),
+        _ => None,
+    }
+}
+
+/// The window attributes of a reduction or a convolution.
+pub(super) fn window(op: &Statement<'_>, sizes: &[usize]) -> Parsed<Vec<WindowDim>> {
+    let n = sizes.len();
+    let strides = op.integers_or(&["stride", "window_strides"], n, 1)?;
+    let dilations = op.integers_or(&["rhs_dilate", "rhs_dilation", "window_dilations"], n, 1)?;
+    let spacings = op.integers_or(&["lhs_dilate", "lhs_dilation", "base_dilations"], n, 1)?;
+    let edges = op.integers_or(&["pad", "padding"], 2 * n, 0)?;
+    if strides.iter().chain(&dilations).chain(&spacings).any(|&step| step < 1) {
+        return Err(op.fault("strides and dilations must be positive"));
+    }
+    let dim = |d: usize| WindowDim {
+        size: sizes[d],
+        stride: strides[d] as usize,
+        dilation: dilations[d] as usize,
+        padding: Padding {
+            low: edges[2 * d],
+            high: edges[2 * d + 1],
+            interior: spacings[d] as usize - 1,
+        },
+    };
+    Ok((0..n).map(dim).collect())
+}
+
+pub(super) fn select_and_scatter(call: &mut Call<'_, '_>) -> Parsed<Value> {
+    let [x, source, initial] = call.operands()?;
+    let (select, scatter) = (call.scalar_region(0)?, call.scalar_region(1)?);
+    let sum = if call.b.ty(source).dtype == DType::Bool { Reducer::Max } else { Reducer::Sum };
+    let (Some((&Op::Compare(select), true)), true) =
+        (only_op(&select), well_known(&scatter) == Some(sum))
+    else {
+        return Err(call
+            .op
+            .fault("only selecting by one comparison, and scattering by addition, is supported"));
+    };
+    let window = window(call.op, &call.op.sizes(&["window_dimensions"])?)?;
+    let spread = call.add(Op::SelectAndScatter { window, select }, &[x, source])?;
+    Ok(starting_from(call.b, sum, spread, initial))
+}
+
+pub(super) fn sort(call: &mut Call<'_, '_>) -> Parsed<Vec<Value>> {
+    let rank = call.types.first().map_or(0, Type::rank) as i64;
+    let dim = call.op.integers_or(&["dimension"], 1, -1)?[0];
+    let (dim, comparator) = (if dim < 0 { dim + rank } else { dim }, call.scalar_region(0)?);
+    call.node(Op::Sort(dim as usize), &call.x.clone(), vec![comparator])
+}

@@ -1,0 +1,288 @@
+//! Finds ops, their operands, attributes and regions in the tokens, whichever form they are in.
+
+use meshloom_ir::{DType, Type};
+
+use super::data::{integers, tensor_type};
+use super::tokens::{Kind, Token, find, items, walk};
+use super::{Fault, Parsed};
+use crate::names::short;
+
+/// One op.
+pub(super) struct Statement<'a> {
+    pub(super) name: &'a str,
+    pub(super) at: usize,
+    /// The names that it defines, each with the number of results that it stands for.
+    pub(super) results: Vec<(&'a str, usize)>,
+    pub(super) operands: Vec<&'a Token<'a>>,
+    pub(super) regions: Vec<Region<'a>>,
+    /// The tokens outside the regions: those before them, and those after.
+    head: [&'a [Token<'a>]; 2],
+}
+
+#[derive(Clone)]
+pub(super) struct Region<'a> {
+    /// Each argument's name, followed by its type and attributes where the text has them here.
+    pub(super) arguments: Vec<&'a [Token<'a>]>,
+    pub(super) body: &'a [Token<'a>],
+}
+
+impl<'a> Region<'a> {
+    fn new(tokens: &'a [Token<'a>]) -> Self {
+        let is_label = |token: &Token<'_>| token.word().is_some_and(|word| word.starts_with('^'));
+        match tokens {
+            [label, arguments, colon, body @ ..] if is_label(label) && colon.is(":") => {
+                Self { arguments: items(arguments.inner()).collect(), body }
+            }
+            [label, colon, body @ ..] if is_label(label) && colon.is(":") => {
+                Self { arguments: Vec::new(), body }
+            }
+            body => Self { arguments: Vec::new(), body },
+        }
+    }
+}
+
+/// Splits a block into its ops.
+pub(super) fn statements<'a>(tokens: &'a [Token<'a>]) -> Parsed<Vec<Statement<'a>>> {
+    let (mut all, mut rest) = (Vec::new(), tokens);
+    while let Some(first) = rest.first() {
+        let (results, call) = rest.split_at(assignment_len(rest).unwrap_or(0));
+        if !starts_op(call) {
+            return Err(call.first().unwrap_or(first).fault("expected an op"));
+        }
+        let starts = |&at: &usize| {
+            let continues =
+                call[at - 1].is("applies") || call[at - 1].is("=") || call[at - 1].is(",");
+            !continues && (starts_op(&call[at..]) || assignment_len(&call[at..]).is_some())
+        };
+        let (own, after) = call.split_at((1..call.len()).find(starts).unwrap_or(call.len()));
+        all.push(Statement::new(results, own)?);
+        rest = after;
+    }
+    Ok(all)
+}
+
+/// The number of tokens in a leading `%a, %b:2 =`.
+fn assignment_len(tokens: &[Token<'_>]) -> Option<usize> {
+    let mut at = 0;
+    while tokens.get(at)?.is_value() {
+        at += if tokens.get(at + 1)?.is(":") { 3 } else { 1 };
+        match tokens.get(at)?.word()? {
+            "=" => return Some(at + 1),
+            "," => at += 1,
+            _ => break,
+        }
+    }
+    None
+}
+
+fn starts_op(tokens: &[Token<'_>]) -> bool {
+    match tokens {
+        [Token { kind: Kind::Text(_), .. }, next, ..] => next.group(b'(').is_some(),
+        [Token { kind: Kind::Word(word), .. }, ..] => {
+            matches!(*word, "module" | "return" | "call")
+                || (word.contains('.') && word.starts_with(|c: char| c.is_ascii_lowercase()))
+        }
+        _ => false,
+    }
+}
+
+impl<'a> Statement<'a> {
+    fn new(results: &'a [Token<'a>], call: &'a [Token<'a>]) -> Parsed<Self> {
+        let (name, tokens) = (call[0].name().unwrap_or_default(), &call[1..]);
+        let result = |item: &'a [Token<'a>]| {
+            let count = item.get(2).and_then(Token::word).map_or(Ok(1), str::parse::<u16>);
+            Ok((
+                item[0].word().unwrap_or_default(),
+                count.map_err(|_| item[0].fault("expected a number of results"))?.into(),
+            ))
+        };
+        let results = items(results).map(result).collect::<Parsed<_>>()?;
+        let mut this = Self {
+            name,
+            at: call[0].at,
+            results,
+            operands: Vec::new(),
+            regions: Vec::new(),
+            head: [tokens, &[]],
+        };
+        let generic = call[0].word().is_none();
+        if generic {
+            if let Some(at) = tokens
+                .iter()
+                .position(|t| t.group(b'(').and_then(|inner| inner.first()?.group(b'{')).is_some())
+            {
+                this.head = [&tokens[..at], &tokens[at + 1..]];
+                this.regions = tokens[at]
+                    .inner()
+                    .iter()
+                    .filter_map(|token| token.group(b'{'))
+                    .map(Region::new)
+                    .collect();
+            }
+        } else {
+            this.pretty_regions(tokens);
+        }
+        if short(name) != "func" {
+            this.operands = this.tokens().filter(|token| token.is_value()).collect();
+        }
+        // The pretty forms list pairs: `%x init: %zero`, and `%argument = %initial`.
+        let (even, odd) =
+            (this.operands.iter().step_by(2), this.operands.iter().skip(1).step_by(2));
+        match short(name) {
+            "reduce" if !generic => this.operands = even.chain(odd).copied().collect(),
+            "while" if !generic => this.operands = odd.copied().collect(),
+            _ => {}
+        }
+        Ok(this)
+    }
+
+    fn pretty_regions(&mut self, tokens: &'a [Token<'a>]) {
+        let keyword = |word: &str| tokens.iter().position(|token| token.is(word));
+        let lists = |tokens: &'a [Token<'a>]| {
+            tokens
+                .iter()
+                .filter_map(|token| token.group(b'('))
+                .map(|list| items(list).collect::<Vec<_>>())
+        };
+        let (end, arguments) = match short(self.name) {
+            "module" => (tokens.len().saturating_sub(1), Vec::new()),
+            "func" => (tokens.len().saturating_sub(1), lists(tokens).next().unwrap_or_default()),
+            "while" => {
+                (keyword("cond").unwrap_or(tokens.len()), lists(tokens).next().unwrap_or_default())
+            }
+            "reduce" => {
+                let end = keyword("reducer").unwrap_or(tokens.len());
+                let pairs: Vec<_> = lists(&tokens[end..]).collect();
+                (
+                    end,
+                    (0..2)
+                        .flat_map(|side| {
+                            pairs.iter().filter_map(move |pair| pair.get(side).copied())
+                        })
+                        .collect(),
+                )
+            }
+            _ => return,
+        };
+        self.head = [&tokens[..end], &[]];
+        let bodies = tokens[end..].iter().filter_map(|token| token.group(b'{'));
+        self.regions = bodies.map(|body| Region { arguments: arguments.clone(), body }).collect();
+    }
+
+    /// The tokens outside the regions, at any depth.
+    pub(super) fn tokens(&self) -> impl Iterator<Item = &'a Token<'a>> + use<'a> {
+        self.head.into_iter().flat_map(walk)
+    }
+
+    /// The tokens before the regions.
+    pub(super) fn outer_tokens(&self) -> &'a [Token<'a>] {
+        self.head[0]
+    }
+
+    /// The tokens among which the op's dictionary of further attributes is.
+    pub(super) fn attributes(&self) -> &'a [Token<'a>] {
+        if self.head[1].is_empty() { self.head[0] } else { self.head[1] }
+    }
+
+    /// The first `@name`, or else the string under one of the keys.
+    pub(super) fn symbol(&self, keys: &[&str]) -> Parsed<&'a str> {
+        let keyed = self.attribute(keys).unwrap_or_default();
+        let tokens = if keyed.is_empty() { self.head[0] } else { keyed };
+        let at =
+            tokens.iter().position(|token| token.word().is_some_and(|word| word.starts_with('@')));
+        let named = at.map_or(keyed.first(), |at| tokens.get(at + usize::from(tokens[at].is("@"))));
+        named
+            .and_then(Token::name)
+            .map(|name| name.trim_start_matches('@'))
+            .ok_or_else(|| self.fault("expected a name"))
+    }
+
+    /// The value of the first of the keys that is there. Pretty and generic forms have their own.
+    pub(super) fn attribute(&self, keys: &[&str]) -> Option<&'a [Token<'a>]> {
+        keys.iter().find_map(|key| self.head.iter().find_map(|part| find(part, key)))
+    }
+
+    /// The integers of an attribute, or none if it is absent.
+    pub(super) fn integers(&self, keys: &[&str]) -> Parsed<Vec<i64>> {
+        integers(self.attribute(keys).unwrap_or_default())
+    }
+
+    /// The same, for sizes and dimensions.
+    pub(super) fn sizes(&self, keys: &[&str]) -> Parsed<Vec<usize>> {
+        let size = |n: i64| usize::try_from(n).ok().filter(|&n| n <= Type::MAX_DIM);
+        let sizes = self.integers(keys)?.into_iter().map(size).collect::<Option<_>>();
+        sizes.ok_or_else(|| self.fault(format!("`{}` is negative or too large", keys[0])))
+    }
+
+    /// An attribute with `count` integers, which are all `default` if it is absent.
+    pub(super) fn integers_or(
+        &self,
+        keys: &[&str],
+        count: usize,
+        default: i64,
+    ) -> Parsed<Vec<i64>> {
+        match self.integers(keys)? {
+            given if given.is_empty() => Ok(vec![default; count]),
+            given if given.len() == count => Ok(given),
+            given => {
+                Err(self.fault(format!("`{}` has {} entries, not {count}", keys[0], given.len())))
+            }
+        }
+    }
+
+    /// One size or dimension.
+    pub(super) fn size(&self, keys: &[&str]) -> Parsed<usize> {
+        self.sizes(keys)?
+            .first()
+            .copied()
+            .ok_or_else(|| self.fault(format!("`{}` is missing", keys[0])))
+    }
+
+    /// One dimension of a tensor of the given rank.
+    pub(super) fn dim(&self, keys: &[&str], rank: usize) -> Parsed<usize> {
+        let dim = self.size(keys)?;
+        if dim < rank {
+            Ok(dim)
+        } else {
+            Err(self.fault(format!("there is no dimension {dim} among {rank}")))
+        }
+    }
+
+    /// The types that the text gives for the results: in every form, the last ones.
+    pub(super) fn result_types(&self) -> Parsed<Vec<Type>> {
+        let count: usize = self.results.iter().map(|result| result.1).sum();
+        let plain = self
+            .head
+            .into_iter()
+            .flatten()
+            .flat_map(|token| token.group(b'(').unwrap_or(std::slice::from_ref(token)));
+        let types: Vec<_> = plain.filter(|token| matches!(token.kind, Kind::Tensor(_))).collect();
+        let first = types
+            .len()
+            .checked_sub(count)
+            .ok_or_else(|| self.fault("expected a tensor type for each result"))?;
+        types[first..]
+            .iter()
+            .map(|token| tensor_type(token).map_err(|fault| self.fault(fault.problem)))
+            .collect()
+    }
+
+    /// The element types that a region of scalars declares.
+    pub(super) fn scalar_arguments(&self, region: usize) -> Parsed<Vec<DType>> {
+        let region = self.regions.get(region).ok_or_else(|| self.fault("a region is missing"))?;
+        Ok(region.types()?.into_iter().map(|ty| ty.dtype).collect())
+    }
+
+    pub(super) fn fault(&self, problem: impl AsRef<str>) -> Fault {
+        Fault { at: self.at, problem: format!("`{}`: {}", self.name, problem.as_ref()) }
+    }
+}
+
+impl Region<'_> {
+    /// The types that the arguments are declared with.
+    pub(super) fn types(&self) -> Parsed<Vec<Type>> {
+        let declared =
+            |argument: &&[Token<'_>]| tensor_type(argument.get(2).unwrap_or(&argument[0]));
+        self.arguments.iter().map(declared).collect()
+    }
+}

@@ -1,0 +1,79 @@
+//! Collectives among replicas, and sharding constraints.
+
+use meshloom_ir::{Collective, DType, Type};
+use meshloom_mesh::{Axes, Axis};
+use meshloom_sharding::Constraint;
+
+use super::text::{Operand, Writer, join, list, matrix};
+use crate::Result;
+
+impl Writer {
+    pub(super) fn collective(
+        &mut self,
+        kind: &Collective,
+        axes: &Axes,
+        x: &[Operand],
+        types: Vec<Type>,
+    ) -> Result<Vec<Operand>> {
+        let members = axes.groups(self.devices);
+        let groups = format!("replica_groups = {}", matrix(&members, axes.size()));
+        let (name, reducer, attributes) = match kind {
+            Collective::AllReduce(reducer) => ("all_reduce", Some(*reducer), groups),
+            Collective::AllGather(dim) => {
+                ("all_gather", None, format!("all_gather_dim = {dim} : i64, {groups}"))
+            }
+            Collective::ReduceScatter(dim) => (
+                "reduce_scatter",
+                Some(meshloom_ir::Reducer::Sum),
+                format!("scatter_dimension = {dim} : i64, {groups}"),
+            ),
+            Collective::AllToAll { split, concat } => {
+                let dims =
+                    format!("split_dimension = {split} : i64, concat_dimension = {concat} : i64");
+                (
+                    "all_to_all",
+                    None,
+                    format!("{dims}, split_count = {} : i64, {groups}", axes.size()),
+                )
+            }
+            Collective::Permute(pairs) => {
+                let all = members
+                    .iter()
+                    .flat_map(|group| pairs.iter().map(|&(from, to)| [group[from], group[to]]));
+                ("collective_permute", None, format!("source_target_pairs = {}", matrix(all, 2)))
+            }
+        };
+        let regions =
+            reducer.map(|reducer| self.reducer(Some(reducer), types[0].dtype)).transpose()?;
+        Ok(self.general(name, x, regions.as_slice(), &attributes, types))
+    }
+
+    pub(super) fn axis_index(&mut self, axes: &Axes) -> Operand {
+        let replica = self.op("replica_id", &[], "", Type::scalar(DType::U32));
+        let position = self.convert(&replica, DType::I32);
+        let mut index = self.scalar(DType::I32, 0);
+        for axis in axes.iter() {
+            let mut with = |name: &str, x: &Operand, number: usize| {
+                let number = self.scalar(DType::I32, number);
+                self.op(name, &[x.clone(), number], "", x.ty.clone())
+            };
+            let steps = with("divide", &position, axis.stride());
+            let digits =
+                [with("multiply", &index, axis.size()), with("remainder", &steps, axis.size())];
+            index = self.op("add", &digits, "", position.ty.clone());
+        }
+        index
+    }
+
+    /// Every axis is a sub-axis of one that spans all devices.
+    pub(super) fn sharding(&self, constraint: &Constraint) -> String {
+        let axis = |axis: &Axis| match axis.size() == self.devices {
+            true => "\"all\"".into(),
+            false => format!("\"all\":({}){}", self.devices / axis.period(), axis.size()),
+        };
+        let dim = |axes: &Option<Axes>| {
+            format!("{{{}}}", axes.as_ref().map_or("?".into(), |axes| join(axes.iter().map(axis))))
+        };
+        format!("sharding = #sdy.sharding<@mesh, {}>", list(constraint.dims.iter().map(dim)))
+    }
+}

@@ -1,0 +1,57 @@
+//! Writes a graph in MLIR's generic form, with no op newer than StableHLO 1.13.
+
+mod devices;
+mod ops;
+mod regions;
+mod text;
+
+use meshloom_ir::{Graph, Op, decompose};
+
+use self::text::{Operand, Writer, tensor_types};
+use crate::Result;
+
+/// How a graph is to run.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct WriteOptions {
+    /// The number of devices that the graph's axes count. Each runs the program as a replica.
+    pub devices: usize,
+    /// Pairs of an input and the output that may overwrite it.
+    pub aliases: Vec<(usize, usize)>,
+}
+
+impl Default for WriteOptions {
+    fn default() -> Self {
+        Self { devices: 1, aliases: Vec::new() }
+    }
+}
+
+/// Writes a module whose `main` computes the graph. Composites are expanded, and contractions of
+/// f32 ask for full precision.
+pub fn write(graph: &Graph, options: &WriteOptions) -> Result<String> {
+    let graph = decompose(graph, &|_, _| false)?;
+    let mut w = Writer::new(options.devices);
+    let inputs: Vec<_> = graph.types(graph.inputs()).into_iter().map(|ty| w.fresh(ty)).collect();
+    let argument = |(index, input): (usize, &Operand)| match options
+        .aliases
+        .iter()
+        .find(|pair| pair.0 == index)
+    {
+        Some((_, output)) => {
+            format!("{} {{tf.aliasing_output = {output} : i32}}", input.declaration())
+        }
+        None => input.declaration(),
+    };
+    let arguments = inputs.iter().enumerate().map(argument).collect::<Vec<_>>().join(", ");
+    let body = w.nested("func.return", |w| w.graph(&graph, &inputs))?;
+    let constrained = graph.any(&|node| matches!(node.op, Op::Constrain(_))) && options.devices > 1;
+    let mesh = if constrained {
+        format!("  sdy.mesh @mesh = <[\"all\"={}]>\n", options.devices)
+    } else {
+        String::new()
+    };
+    let results = tensor_types(&graph.types(graph.outputs()));
+    Ok(format!(
+        "module @meshloom {{\n{mesh}  func.func public @main({arguments}) -> ({results}) {{\n{body}  }}\n}}\n"
+    ))
+}
