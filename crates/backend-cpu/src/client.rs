@@ -3,7 +3,9 @@
 use std::sync::{Arc, Mutex};
 
 use hashbrown::HashMap;
-use meshloom_backend::{Buffer, Client, DeviceBuffer, Error, Executable, Fill, Program, Result};
+use meshloom_backend::{
+    Buffer, Client, Communicator, DeviceBuffer, Error, Executable, Fill, Program, Result,
+};
 use meshloom_ir::{Literal, Type};
 use meshloom_mesh::{Device, MAX_DEVICES};
 
@@ -17,6 +19,7 @@ use crate::{NAME, lock};
 pub struct Cpu {
     pub(crate) cores: usize,
     pub(crate) pool: Arc<Pool>,
+    communicator: Option<Arc<dyn Communicator>>,
     stations: Arc<Mutex<HashMap<Device, Arc<Station>>>>,
 }
 
@@ -43,7 +46,22 @@ impl Cpu {
 
     /// A client that keeps this many threads busy, or one for each device if those are more.
     pub fn with_cores(cores: usize) -> Self {
-        Self { cores: cores.max(1), pool: Arc::default(), stations: Arc::default() }
+        Self {
+            cores: cores.max(1),
+            pool: Arc::default(),
+            communicator: None,
+            stations: Arc::default(),
+        }
+    }
+
+    /// The same client as one of several processes, which share out the devices in blocks.
+    #[must_use]
+    pub fn joined(self, communicator: Arc<dyn Communicator>) -> Self {
+        Self { communicator: Some(communicator), ..self }
+    }
+
+    pub(crate) fn processes(&self) -> usize {
+        self.communicator.as_ref().map_or(1, |communicator| communicator.processes())
     }
 
     pub(crate) fn station(&self, device: Device) -> Arc<Station> {
@@ -71,13 +89,19 @@ impl Client for Cpu {
         NAME
     }
 
+    fn communicator(&self) -> Option<&Arc<dyn Communicator>> {
+        self.communicator.as_ref()
+    }
+
     fn devices(&self, count: usize) -> Result<Vec<Device>> {
         if count > MAX_DEVICES {
             return Err(Error::Argument(format!(
                 "{count} devices are past the limit of {MAX_DEVICES}"
             )));
         }
-        Ok((0..count).map(|id| Device::new(NAME, id)).collect())
+        Ok((0..count)
+            .map(|id| Device::new(NAME, id).in_process(id * self.processes() / count))
+            .collect())
     }
 
     fn upload(&self, device: Device, ty: &Type, fill: Fill<'_>) -> Result<Buffer> {

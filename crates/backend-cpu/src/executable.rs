@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex};
 
-use meshloom_backend::{Buffer, Error, Executable, Program, Result};
+use meshloom_backend::{Buffer, Client, Error, Executable, Program, Result};
 use meshloom_ir::{Node, Op, Type};
 use meshloom_kernels::Isa;
 use meshloom_mesh::Device;
@@ -12,6 +12,7 @@ use crate::client::{Cpu, Held, Station, Workshop};
 use crate::compile::compile;
 use crate::crew::Patience;
 use crate::lock;
+use crate::network::{Network, connect};
 use crate::plan::{Kernel, Plan};
 use crate::pool::Block;
 use crate::run::{Exchange, Machine, Team};
@@ -24,6 +25,7 @@ pub(crate) struct Compiled {
     client: Cpu,
     program: Program,
     plan: Plan,
+    network: Network,
     types: Vec<Arc<Type>>,
     seats: Vec<Seat>,
     /// The seats by device. Locking them in this order cannot deadlock.
@@ -48,25 +50,46 @@ type Blocks = Vec<Arc<Block>>;
 impl Compiled {
     pub(crate) fn new(client: &Cpu, program: &Program) -> Result<Self> {
         program.check(crate::NAME)?;
+        if let Some(device) =
+            program.devices.iter().find(|device| device.process() >= client.processes())
+        {
+            return Err(Error::Compile(format!(
+                "{device} is in process {}, which is not in this job",
+                device.process()
+            )));
+        }
         let graph = &program.graph;
         let plan = compile(graph, &program.aliases)?;
         let seat = |(position, &device)| Seat { device, position, station: client.station(device) };
-        let seats: Vec<_> = program.devices.iter().enumerate().map(seat).collect();
+        let seats: Vec<_> = program
+            .devices
+            .iter()
+            .enumerate()
+            .filter(|(_, device)| device.process() == client.process())
+            .map(seat)
+            .collect();
         let mut lock_order: Vec<_> = (0..seats.len()).collect();
         lock_order.sort_by_key(|&seat| seats[seat].device);
-        let busy = program.busy_devices.max(seats.len());
+        let busy = program.busy_devices.div_ceil(client.processes()).max(seats.len()).max(1);
         let views = plan.tasks.iter().flat_map(|task| task.reads.iter().chain(&task.writes));
         let repeats =
             plan.tasks.iter().any(|task| matches!(task.kernel, Kernel::While(_) | Kernel::Case(_)));
         Ok(Self {
             client: client.clone(),
             program: program.clone(),
+            network: client
+                .communicator()
+                .map_or(Ok(Network::new()), |all| connect(&**all, program))?,
             types: graph.types(graph.outputs()).into_iter().map(Arc::new).collect(),
             seats,
             lock_order,
             isa: Isa::best(),
             threads: (client.cores / busy).max(1),
-            patience: if busy <= client.cores { Patience::Spin } else { Patience::Block },
+            patience: if busy <= client.cores && client.processes() == 1 {
+                Patience::Spin
+            } else {
+                Patience::Block
+            },
             communicates: graph
                 .any(&|node: &Node| matches!(node.op, Op::Collective { .. } | Op::Custom(_))),
             is_small: !repeats
@@ -90,7 +113,8 @@ impl Compiled {
             helpers.grow(threads)?;
             let team = Team { crew: helpers, threads, patience: self.patience, isa: self.isa };
             let (device, position, pool) = (seat.device, seat.position, &self.client.pool);
-            let mut machine = Machine { team, device, position, pool, exchange };
+            let mut machine =
+                Machine { team, device, position, pool, exchange, network: &self.network };
             let arena = arena.as_ref().map_or(std::ptr::null_mut(), Block::address);
             *blocks = machine.run(&self.plan, std::mem::take(blocks), arena)?;
             Ok(())
@@ -103,7 +127,7 @@ impl Compiled {
 
 impl Executable for Compiled {
     fn run(&self, arguments: Vec<Vec<Buffer>>) -> Result<Vec<Vec<Buffer>>> {
-        self.program.check_arguments(0, &arguments)?;
+        self.program.check_arguments(self.client.process(), &arguments)?;
         // Dropping each handle here leaves its block unshared, if it was the only one.
         let unwrap = |buffer: Buffer| Ok(buffer.downcast::<Held>()?.block.clone());
         let unwrap_all =
@@ -117,7 +141,7 @@ impl Executable for Compiled {
             Exchange::new(if self.communicates { self.program.devices.len() } else { 0 });
         let drive =
             |seat: usize| self.run_device(&self.seats[seat], &exchange, &mut lock(&blocks[seat]));
-        if self.is_small && !self.communicates {
+        if self.seats.len() <= 1 || (self.is_small && !self.communicates) {
             (0..self.seats.len()).for_each(drive);
         } else {
             drivers[0].grow(self.seats.len())?;

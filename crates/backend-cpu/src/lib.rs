@@ -28,6 +28,7 @@ mod client;
 mod compile;
 mod crew;
 mod executable;
+mod network;
 mod plan;
 mod pool;
 mod run;
@@ -36,11 +37,15 @@ mod view;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use client::Cpu;
-use meshloom_backend::{Backend, inventory};
+use meshloom_backend::{Backend, Client, ClientOptions, Result, inventory};
 
 const NAME: &str = "cpu";
 
-inventory::submit!(Backend::new(NAME, |_| Ok(()), |_| Ok(Box::new(Cpu::new()))));
+inventory::submit!(Backend::new(NAME, |_| Ok(()), start));
+
+fn start(options: &ClientOptions) -> Result<Box<dyn Client>> {
+    Ok(Box::new(options.communicator.iter().cloned().fold(Cpu::new(), Cpu::joined)))
+}
 
 /// Locks a mutex whose data stays valid if a holder panics, as all in this crate do.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

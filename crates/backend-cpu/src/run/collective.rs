@@ -1,4 +1,4 @@
-//! Collectives between the devices of one process, which read each other's memory directly.
+//! Collectives. The devices of one process read each other's memory directly.
 
 use std::ops::Range;
 
@@ -9,7 +9,7 @@ use meshloom_mesh::Axes;
 
 use super::exchange::Notice;
 use super::strided::Walk;
-use super::{Address, Frame, Machine, Team, nth_part};
+use super::{Address, Frame, Machine, Team, nth_part, remote};
 use crate::plan::Task;
 use crate::view::View;
 
@@ -24,16 +24,35 @@ impl Machine<'_> {
         axes: &Axes,
         kind: &Collective,
     ) -> Result<()> {
+        let span = self.network.get(&(axes.clone(), axes.member(self.position, 0)));
+        let indices =
+            span.map_or_else(|| (0..axes.size()).collect(), |span| span.members[span.own].clone());
         let group: Vec<_> =
-            (0..axes.size()).map(|index| axes.member(self.position, index)).collect();
+            indices.iter().map(|&index| axes.member(self.position, index)).collect();
         let addresses = |views: &[View]| views.iter().map(|view| frame.address(view)).collect();
         let id = std::ptr::from_ref(task).addr();
         let notice =
             Notice { task: id, reads: addresses(&task.reads), writes: addresses(&task.writes) };
         let members = self.exchange.open(self.position, notice, &group, self.team.patience)?;
-        let moved = transfer(&mut self.team, task, kind, &members, axes.index(self.position));
+        let moved = match span {
+            None => transfer(&mut self.team, task, kind, &members, axes.index(self.position)),
+            Some(span) if group[0] == self.position => {
+                // No one else uses this device's memory, so it may leave at once, and wake them.
+                return remote::transfer(&mut self.team, task, kind, span, &members)
+                    .and_then(|()| self.exchange.meet(self.position, &group, self.team.patience));
+            }
+            Some(_) => Ok(()),
+        };
         self.exchange.meet(self.position, &group, self.team.patience).and(moved)
     }
+}
+
+/// All of a view, or part `[dim, index, count]` of it, with the offset counted from its first element.
+pub(super) fn part(view: &View, which: Option<[usize; 3]>) -> View {
+    let whole = View { offset: 0, ..view.clone() };
+    let Some([dim, index, count]) = which else { return whole };
+    let len = view.shape[dim] / count;
+    whole.sliced(dim, index * len, len, 1)
 }
 
 /// Does the share of member `own`.
@@ -46,12 +65,8 @@ fn transfer(
 ) -> Result<()> {
     let (x, out, size) = (&task.reads[0], &task.writes[0], members.len());
     let (target, width) = (members[own].writes[0], x.dtype.bytes());
-    // Part `index` of a view, with its offset counted from the view's first element.
-    let part = |view: &View, dim: usize, index: usize| {
-        let len = view.shape[dim] / size;
-        View { offset: 0, ..view.clone() }.sliced(dim, index * len, len, 1)
-    };
-    let whole = View { offset: 0, ..x.clone() };
+    let whole = part(x, None);
+    let part = |view: &View, dim: usize, index: usize| part(view, Some([dim, index, size]));
     let copy = |from: &View, member: usize, to: &View| {
         Walk::new(from, to)
             .copy(members[member].reads[0].step(from.offset, width), target.step(to.offset, width));
@@ -103,7 +118,7 @@ fn transfer(
 
 /// Combines `rows` rows of `len` elements, `stride` apart in the sources and dense in the targets.
 /// Sources are combined in order, so the result does not depend on who computes it.
-fn reduce(
+pub(super) fn reduce(
     team: &mut Team<'_>,
     dtype: DType,
     reducer: Reducer,

@@ -12,6 +12,7 @@ mod exchange;
 mod indexing;
 mod loops;
 mod patch;
+mod remote;
 mod rows;
 mod strided;
 
@@ -24,6 +25,7 @@ use meshloom_mesh::Device;
 
 pub(crate) use self::exchange::Exchange;
 use crate::crew::{Crew, Patience};
+use crate::network::Network;
 use crate::plan::{Kernel, Place, Plan, Task};
 use crate::pool::{Block, Pool};
 use crate::view::View;
@@ -35,6 +37,7 @@ pub(crate) struct Machine<'a> {
     pub position: usize,
     pub pool: &'a Arc<Pool>,
     pub exchange: &'a Exchange,
+    pub network: &'a Network,
 }
 
 impl Machine<'_> {

@@ -63,13 +63,14 @@ pub(super) unsafe fn copy_row(width: usize, from: Row, to: Row, len: usize) {
         // SAFETY: the caller's promise.
         unsafe {
             match (from_stride, to_stride) {
-                (1, 1) => std::ptr::copy(from, to, len),
+                (1, 1) => std::ptr::copy(from.cast::<u8>(), to.cast(), len * size_of::<T>()),
                 (0, 1) => {
-                    let value = *from;
-                    std::slice::from_raw_parts_mut(to, len).fill(value);
+                    let value = from.read_unaligned();
+                    (0..len).for_each(|index| to.add(index).write_unaligned(value));
                 }
                 _ => (0..len as isize).for_each(|index| {
-                    *to.offset(index * to_stride) = *from.offset(index * from_stride)
+                    to.offset(index * to_stride)
+                        .write_unaligned(from.offset(index * from_stride).read_unaligned())
                 }),
             }
         }

@@ -6,7 +6,7 @@ use meshloom_mesh::{Axes, Axis};
 use super::{Kit, compare, floats, graph, indices, noise};
 use crate::{Client, Error, Program, Result};
 
-pub(super) fn check(kit: &mut Kit<'_>) {
+pub(super) fn check_collectives(kit: &mut Kit<'_>) {
     let axes = |list: &[(usize, usize)]| {
         list.iter().map(|&(stride, size)| Axis::new(stride, size)).collect::<Axes>()
     };
@@ -24,6 +24,10 @@ pub(super) fn check(kit: &mut Kit<'_>) {
             });
         }
     }
+}
+
+pub(super) fn check(kit: &mut Kit<'_>) {
+    check_collectives(kit);
     kit.program("a device other than the first", &[1], &[], step);
     kit.program("donation", &[0], &[(0, 0), (1, 1), (2, 2)], step);
     kit.program("donation of arguments that change places", &[0], &[(0, 0), (1, 1)], |b| {

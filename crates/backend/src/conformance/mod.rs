@@ -39,6 +39,13 @@ pub fn run(client: &dyn Client) -> Report {
     kit.report
 }
 
+/// Runs just the checks of collectives. All processes of a job may call this together.
+pub fn collectives(client: &dyn Client) -> Report {
+    let mut kit = Kit { client, report: Report::default() };
+    devices::check_collectives(&mut kit);
+    kit.report
+}
+
 /// Runs `program` on seeded inputs, and compares every output of this process's devices with the
 /// interpreter's. With aliases it runs twice: donating its arguments, and keeping them.
 pub fn compare(client: &dyn Client, program: &Program, seed: u64) -> Result<()> {
