@@ -18,6 +18,7 @@ pub struct Executable {
     program: Arc<dyn meshloom_backend::Executable>,
     /// For each buffer of an array, its device's place among the program's local devices.
     slots: Vec<usize>,
+    peak_bytes: u64,
 }
 
 impl Executable {
@@ -31,6 +32,11 @@ impl Executable {
         &self.inputs
     }
 
+    /// An estimate of the most memory that one device needs, its inputs included.
+    pub fn peak_bytes_per_device(&self) -> u64 {
+        self.peak_bytes
+    }
+
     pub(crate) fn new(runtime: &Runtime, computation: Arc<Computation>) -> Result<Self> {
         let Computation { graph, mesh, .. } = &*computation;
         let lowered = lower(&computation, runtime.client().target())?;
@@ -39,6 +45,7 @@ impl Executable {
         let outputs = graph.types(graph.outputs()).into_iter().zip(lowered.outputs);
         let outputs =
             outputs.map(|(ty, sharding)| Kind::new(runtime, ty, place(sharding))).collect();
+        let peak_bytes = meshloom_spmd::peak_memory(&lowered.graph, &computation.aliases).total();
         let mut program = Program::new(lowered.graph, mesh.devices().to_vec());
         program.aliases.clone_from(&computation.aliases);
         let program = runtime.compile_program(&program, &computation.options)?;
@@ -46,7 +53,7 @@ impl Executable {
         let mut positions: Vec<_> = local.iter().map(|&(_, position)| position).collect();
         positions.sort_unstable();
         let slots = local.iter().map(|own| positions.partition_point(|&at| at < own.1)).collect();
-        Ok(Self { computation, inputs, outputs, program, slots })
+        Ok(Self { computation, inputs, outputs, program, slots, peak_bytes })
     }
 
     pub(crate) fn check_inputs(&self, inputs: &[Array]) -> Result<()> {
