@@ -1,5 +1,6 @@
 //! The project's own chores: `cargo xtask --help`.
 
+mod plugins;
 mod shell;
 mod test;
 
@@ -10,11 +11,13 @@ use clap::Parser;
 #[command(bin_name = "cargo xtask")]
 enum Task {
     Test(test::Args),
+    Plugins(plugins::Args),
 }
 
 fn main() -> anyhow::Result<()> {
     std::env::set_current_dir(shell::root())?;
     match Task::parse() {
+        Task::Plugins(args) => plugins::run(&args),
         Task::Test(args) => test::run(&args),
     }
 }

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use crate::plugins;
 use crate::shell::{self, cargo};
 
 /// Runs the tests and the doctests, and installs nextest first if it is missing.
@@ -20,9 +21,16 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         eprintln!("Installing cargo-nextest; this happens once.");
         shell::run(&mut cargo("install --locked --debug cargo-nextest"))?;
     }
+    let fetched = plugins::run(&plugins::Args { all: args.all });
+    let expects_plugins = fetched.is_ok();
+    match fetched {
+        Err(error) if !args.all => eprintln!("The tests of `xla-cpu` will be skipped: {error:#}"),
+        fetched => fetched?,
+    }
     let (features, ignored) = if args.all { ("--all-features", "all") } else { ("", "default") };
+    let expectation = expects_plugins.then_some(("MESHLOOM_EXPECT_PLUGINS", "1"));
     let tests = format!("nextest run --workspace {features} --run-ignored {ignored}");
-    shell::run(cargo(&tests).args(&args.nextest))?;
+    shell::run(cargo(&tests).args(&args.nextest).envs(expectation))?;
     if args.nextest.is_empty() {
         shell::run(&mut cargo(&format!("test --doc --workspace {features}")))?;
     }
