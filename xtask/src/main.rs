@@ -1,5 +1,6 @@
 //! The project's own chores: `cargo xtask --help`.
 
+mod bench;
 mod plugins;
 mod shell;
 mod test;
@@ -11,6 +12,7 @@ use clap::Parser;
 #[command(bin_name = "cargo xtask")]
 enum Task {
     Test(test::Args),
+    Bench(bench::Args),
     Plugins(plugins::Args),
 }
 
@@ -18,6 +20,7 @@ fn main() -> anyhow::Result<()> {
     std::env::set_current_dir(shell::root())?;
     match Task::parse() {
         Task::Plugins(args) => plugins::run(&args),
+        Task::Bench(args) => bench::run(&args),
         Task::Test(args) => test::run(&args),
     }
 }

@@ -33,13 +33,15 @@ impl Description {
                 list.iter().filter_map(|attribute| decode_integers(attribute)).collect();
             let find =
                 |name| attributes.iter().find(|(own, _)| own == name).map(|(_, list)| list.clone());
+            let kind = call!(plugin, DeviceDescriptionKind { description })?.kind.text();
             Ok(Self {
                 id: call!(plugin, DeviceDescriptionId { description })?.id,
                 process: call!(plugin, DeviceDescriptionProcessIndex { description })?.process
                     as usize,
-                kind: call!(plugin, DeviceDescriptionKind { description })?.kind.text(),
                 slice: find("slice_index").and_then(|list| list.first().copied()).unwrap_or(0),
-                coordinates: find("coords").unwrap_or_default(),
+                // GPUs have coordinates too, but a switch joins them, and XLA wants them in order.
+                coordinates: find("coords").filter(|_| kind.starts_with("TPU")).unwrap_or_default(),
+                kind,
             })
         }
     }

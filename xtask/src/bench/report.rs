@@ -1,0 +1,125 @@
+//! The table of results, in Markdown.
+
+use std::fmt;
+
+use anyhow::{Result, ensure};
+
+use super::runners::Run;
+use super::{Layout, Peer, name};
+
+/// Runs are compared over this many steps, after which rounding has been amplified too far.
+const COMPARED_STEPS: usize = 5;
+const TOLERANCE: f64 = 2e-4;
+
+#[derive(Default)]
+pub(super) struct Report(Vec<Row>);
+
+/// The rounds of one program on one model in one layout.
+struct Row {
+    model: String,
+    layout: Layout,
+    peer: Option<Peer>,
+    runs: Vec<Run>,
+}
+
+impl Report {
+    pub(super) fn add(&mut self, model: &str, layout: Layout, peer: Option<Peer>, run: Run) {
+        match self
+            .0
+            .iter_mut()
+            .find(|row| (&*row.model, row.layout, row.peer) == (model, layout, peer))
+        {
+            Some(row) => row.runs.push(run),
+            None => self.0.push(Row { model: model.into(), layout, peer, runs: vec![run] }),
+        }
+    }
+
+    /// Checks that all runs of each model did the same work.
+    pub(super) fn check_losses(&self) -> Result<()> {
+        let mut worst: f64 = 0.0;
+        for rows in self.0.chunk_by(|a, b| a.model == b.model) {
+            let expected = &rows[0].runs[0].losses;
+            for (row, run) in rows.iter().flat_map(|row| row.runs.iter().map(move |run| (row, run)))
+            {
+                for (step, (got, expected)) in
+                    run.losses.iter().zip(expected).take(COMPARED_STEPS).enumerate()
+                {
+                    let error = (got / expected - 1.0).abs();
+                    let (model, layout) = (&row.model, name(row.layout));
+                    ensure!(
+                        error <= TOLERANCE,
+                        "{model}, {layout}, {}: loss {} is {got}, not {expected}",
+                        row.who(),
+                        step + 1
+                    );
+                    worst = worst.max(error);
+                }
+            }
+        }
+        println!(
+            "\nThe first {COMPARED_STEPS} losses of each model's runs agree within {worst:.1e} of their size."
+        );
+        Ok(())
+    }
+}
+
+impl Row {
+    fn who(&self) -> String {
+        self.peer.map_or("meshloom".into(), name)
+    }
+
+    fn sorted(&self, figure: fn(&Run) -> f64) -> Vec<f64> {
+        let mut figures: Vec<_> = self.runs.iter().map(figure).collect();
+        figures.sort_by(f64::total_cmp);
+        figures
+    }
+
+    fn median(&self, figure: fn(&Run) -> f64) -> f64 {
+        let figures = self.sorted(figure);
+        figures[(figures.len() - 1) / 2].midpoint(figures[figures.len() / 2])
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(
+            f,
+            "| Model | Layout | Program | Step (s) | Spread | First step (s) | Compile (s) | Peak (MiB) | Time ratio | Memory ratio |"
+        )?;
+        writeln!(f, "|---|---|---|--:|--:|--:|--:|--:|--:|--:|")?;
+        let [step, first, memory]: [fn(&Run) -> f64; 3] =
+            [|run| run.step_seconds, |run| run.first_step_seconds, |run| run.peak_rss_mb];
+        for rows in self.0.chunk_by(|a, b| a.model == b.model && a.layout == b.layout) {
+            for row in rows {
+                // Meshloom against the best of its peers.
+                let ratio = |figure| {
+                    let peers =
+                        rows.iter().filter(|other| other.peer.is_some() && row.peer.is_none());
+                    let best = peers.map(|other| other.median(figure)).min_by(f64::total_cmp);
+                    best.map_or(String::new(), |best| format!("{:.2}", row.median(figure) / best))
+                };
+                let compile = row.runs[0]
+                    .compile_seconds
+                    .map(|_| row.median(|run| run.compile_seconds.unwrap_or(0.0)));
+                let steps = row.sorted(step);
+                let cells = [
+                    row.model.clone(),
+                    name(row.layout),
+                    row.who(),
+                    format!("{:.4}", row.median(step)),
+                    format!(
+                        "{:.0}%",
+                        100.0 * (steps[steps.len() - 1] - steps[0]) / row.median(step)
+                    ),
+                    format!("{:.2}", row.median(first)),
+                    compile.map_or(String::new(), |seconds| format!("{seconds:.2}")),
+                    format!("{:.0}", row.median(memory)),
+                    ratio(step),
+                    ratio(memory),
+                ];
+                writeln!(f, "| {} |", cells.join(" | "))?;
+            }
+        }
+        Ok(())
+    }
+}
