@@ -3,10 +3,14 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
 
-/// An error that is no fault of the call or its input. Every other error exits with status 2.
+static SILENT: AtomicBool = AtomicBool::new(false);
+
+/// An error that is no fault of the call or its input. Other errors exit with status 2, unless
+/// they know themselves to be failures.
 #[derive(Debug)]
 pub(crate) struct Failure(pub(crate) anyhow::Error);
 
@@ -15,8 +19,20 @@ pub(crate) fn failure(error: impl Into<anyhow::Error>) -> anyhow::Error {
     Failure(error.into()).into()
 }
 
+/// Leaves printing to the first of several processes.
+pub(crate) fn silence() {
+    SILENT.store(true, Ordering::Relaxed);
+}
+
+pub(crate) fn is_silent() -> bool {
+    SILENT.load(Ordering::Relaxed)
+}
+
 /// Prints a line on standard output. Unlike `println!`, it does not panic on a closed pipe.
 pub(crate) fn print(text: impl Display) -> Result<()> {
+    if is_silent() {
+        return Ok(());
+    }
     writeln!(io::stdout(), "{}", text.to_string().trim_end()).map_err(failure)
 }
 
@@ -28,7 +44,16 @@ pub(crate) fn status(result: Result<()>) -> ExitCode {
     if cause.is_none_or(|cause| cause.kind() != io::ErrorKind::BrokenPipe) {
         eprintln!("error: {error:#}");
     }
-    ExitCode::from(if failure.is_some() { 1 } else { 2 })
+    ExitCode::from(if failure.is_some() || is_failure(&error) { 1 } else { 2 })
+}
+
+/// Each crate's error knows whether it is the caller's fault.
+fn is_failure(error: &anyhow::Error) -> bool {
+    error.downcast_ref().is_some_and(meshloom::train::Error::is_failure)
+        || error.downcast_ref().is_some_and(meshloom::models::Error::is_failure)
+        || error.downcast_ref().is_some_and(meshloom::checkpoint::Error::is_failure)
+        || error.downcast_ref().is_some_and(meshloom::runtime::Error::is_failure)
+        || error.downcast_ref().is_some_and(meshloom::Error::is_failure)
 }
 
 impl Display for Failure {

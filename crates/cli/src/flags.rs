@@ -1,7 +1,66 @@
 //! Flags that several subcommands share.
 
+use std::path::PathBuf;
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
-use meshloom_mesh::{Device, Mesh, MeshShape};
+use meshloom::mesh::{Device, Mesh, MeshShape};
+use meshloom::runtime::{Runtime, Settings};
+use meshloom::sharding::Spec;
+
+use crate::exit::failure;
+
+/// Where programs run.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Backend")]
+pub(crate) struct BackendFlags {
+    /// `cpu` (the default), `reference`, `xla-cpu`, `gpu` or `tpu`
+    #[arg(long, value_name = "NAME")]
+    backend: Option<String>,
+    /// The PJRT plugin to load
+    #[arg(long, value_name = "FILE")]
+    plugin: Option<PathBuf>,
+    /// Keep compiled programs in this folder between runs
+    #[arg(long, value_name = "DIR")]
+    cache_dir: Option<PathBuf>,
+    /// Under mpirun, how long to wait for another process
+    #[arg(long, value_name = "SECONDS", default_value_t = 600)]
+    timeout: u32,
+}
+
+impl BackendFlags {
+    /// The environment's settings, with the flags on top.
+    pub(crate) fn settings(&self) -> Result<Settings> {
+        let mut settings = Settings::from_env()?;
+        settings.backend = self.backend.clone().unwrap_or(settings.backend);
+        settings.client.plugin.clone_from(&self.plugin);
+        settings.cache_dir = self.cache_dir.clone().or(settings.cache_dir);
+        Ok(settings)
+    }
+
+    /// Joins the other processes, if there are any, and runs `work` with the backend as the
+    /// current runtime.
+    pub(crate) fn run(&self, work: impl FnOnce(&Runtime) -> Result<()>) -> Result<()> {
+        let job = meshloom::mpi::start(Duration::from_secs(self.timeout.into()))?;
+        let mut settings = self.settings()?;
+        settings.client.communicator = job.communicator();
+        let runtime = Runtime::start(settings)?;
+        if runtime.client().process() != 0 {
+            crate::exit::silence();
+        }
+        let current = runtime.enter();
+        work(&runtime)?;
+        tracing::info!("metrics:\n{}", runtime.metrics());
+        drop((current, runtime));
+        job.finish().map_err(failure)
+    }
+}
+
+/// Reads `PATTERN=SPEC`.
+pub(crate) fn rule(text: &str) -> Result<(String, Spec), String> {
+    let (name, spec) = text.split_once('=').ok_or("write it like 'NAME=(x,None)'")?;
+    Ok((name.trim().into(), spec.parse().map_err(|error| format!("{error}"))?))
+}
 
 /// The mesh and the order of its devices.
 #[derive(clap::Args)]
@@ -24,6 +83,11 @@ impl MeshFlags {
             ensure!(*id < size, "--device-ids has {id}, but the devices are 0 to {}", size - 1);
         }
         Ok(Mesh::with_shape(ids.into_iter().map(|id| devices[id]), shape.clone())?)
+    }
+
+    /// A mesh of `shape` over the first devices of `runtime`.
+    pub(crate) fn on(&self, shape: &MeshShape, runtime: &Runtime) -> Result<Mesh> {
+        self.arrange(shape, &runtime.devices(shape.size())?)
     }
 
     /// A mesh of `shape` whose devices are only named, for commands that run nothing.

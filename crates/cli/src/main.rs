@@ -1,13 +1,18 @@
 //! The `meshloom` command: a thin shell over the crates, with one module a subcommand.
 
+mod backends;
 mod exit;
 mod flags;
+mod generate;
+mod logging;
+mod recipe;
 mod shards;
+mod train;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use tracing_subscriber::EnvFilter;
 
 /// Write a model once, for one device, and train it on a mesh of many.
 #[derive(Parser)]
@@ -18,11 +23,17 @@ struct Cli {
     /// Print only JSON on standard output
     #[arg(long, global = true)]
     json: bool,
+    /// Write a Chrome trace with one track a device, for ui.perfetto.dev
+    #[arg(long, global = true, value_name = "FILE")]
+    trace: Option<PathBuf>,
 }
 
 #[derive(Subcommand)]
 enum Command {
+    Train(Box<train::Args>),
+    Generate(generate::Args),
     Shards(shards::Args),
+    Backends(backends::Args),
     /// Print a completion script for a shell
     #[command(after_help = "Example:\n  source <(meshloom completions bash)")]
     Completions {
@@ -31,13 +42,14 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let Cli { command, json } = Cli::parse();
-    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("warn"));
-    tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).init();
-    exit::status(match command {
+    let Cli { command, json, trace } = Cli::parse();
+    exit::status(logging::around(trace.as_deref(), || match command {
+        Command::Train(args) => train::run(&args, json),
+        Command::Generate(args) => generate::run(&args, json),
         Command::Shards(args) => shards::run(&args, json),
+        Command::Backends(args) => backends::run(&args, json),
         Command::Completions { shell } => completions(shell),
-    })
+    }))
 }
 
 fn completions(shell: clap_complete::Shell) -> anyhow::Result<()> {

@@ -1,7 +1,7 @@
 //! `meshloom shards`.
 
 use anyhow::{Context, Result, ensure};
-use meshloom_sharding::{Placement, Spec};
+use meshloom::sharding::{Placement, Spec};
 use serde_json::json;
 
 use crate::exit::print;

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use meshloom_nn::Activation;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
@@ -48,6 +49,27 @@ impl Config {
     /// The settings as JSON text.
     pub fn to_json(&self) -> String {
         format!("{:#}\n", Value::Object(self.settings.clone()))
+    }
+
+    /// Every top-level setting with its value as JSON text.
+    pub fn entries(&self) -> impl Iterator<Item = (&str, String)> {
+        self.settings.iter().map(|(key, value)| (key.as_str(), value.to_string()))
+    }
+
+    /// The ids that end a text.
+    pub fn end_of_text(&self) -> Result<Vec<u32>> {
+        let key = "eos_token_id";
+        self.get(key).map(Vec::from_iter).or_else(|_| self.or(key, Vec::new()))
+    }
+
+    pub(crate) fn activation(&self, key: &str, default: &str) -> Result<Activation> {
+        match &*self.or(key, default.to_owned())? {
+            "relu" => Ok(Activation::Relu),
+            "gelu" | "gelu_python" => Ok(Activation::Gelu),
+            "gelu_new" | "gelu_fast" | "gelu_pytorch_tanh" => Ok(Activation::GeluTanh),
+            "silu" | "swish" => Ok(Activation::Silu),
+            other => Err(self.unsupported(key, other)),
+        }
     }
 
     pub(crate) fn require<T: DeserializeOwned>(&self, key: &str) -> Result<T> {

@@ -84,7 +84,7 @@ impl Repo {
             Ok(response) => response,
             Err(ureq::Error::StatusCode(404)) => return Ok(None),
             Err(ureq::Error::StatusCode(401 | 403)) => {
-                return Err(failed("there is no such model, or it needs an HF_TOKEN".into()));
+                return Err(Error::Denied(self.name.clone()));
             }
             Err(error) => return Err(failed(error.to_string())),
         };

@@ -1,13 +1,44 @@
 //! GPT-2, Llama and ResNet, their layouts, and Hugging Face's files.
+//!
+//! Each model is plain code for one device. Its layout is a separate list of rules.
+//!
+//! ```
+//! use meshloom_models::{Config, LanguageModel};
+//! use meshloom_tensor::{Rng, Tensor, Tree};
+//!
+//! let runtime = meshloom_runtime::Runtime::new("reference")?;
+//! let (_current, mesh) = (runtime.enter(), runtime.mesh("tensor=2")?);
+//! let json = r#"{"model_type": "gpt2", "vocab_size": 11, "n_embd": 8, "n_head": 2, "n_layer": 1}"#;
+//! let model = LanguageModel::new(&Config::parse(json, "a string".as_ref())?, &mut Rng::new(0))?;
+//! let model = model.shard(&mesh, &model.layout(&mesh))?;
+//! let logits = model.logits(&Tensor::new([1, 3], &[4, 0, 7]));
+//! assert_eq!(logits.to_literal()?.ty().shape, [1, 3, 11]);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
 mod config;
 mod error;
+mod export;
+mod generate;
+mod gpt2;
 mod hub;
+mod language;
+mod layout;
+mod llama;
+mod resnet;
+mod stacked;
 mod text;
 mod tokenizer;
+mod weights;
 
 pub use config::Config;
 pub use error::{Error, Result};
+pub use generate::Generator;
+pub use gpt2::Gpt2;
 pub use hub::Repo;
+pub use language::LanguageModel;
+pub use llama::Llama;
+pub use resnet::ResNet;
+pub use stacked::StackedLinear;
 pub use text::TextReader;
 pub use tokenizer::Tokenizer;

@@ -2,9 +2,11 @@
 
 use std::path::Path;
 
+use serde_json::{Map, json};
+
 use crate::{Error, Result, TextReader};
 
-/// A model's tokenizer. It adds no special tokens, and neither pads nor truncates.
+/// A model's tokenizer. It neither pads nor truncates.
 pub struct Tokenizer(Option<tokenizers::Tokenizer>);
 
 impl Tokenizer {
@@ -22,7 +24,28 @@ impl Tokenizer {
         Self(None)
     }
 
-    /// The ids of `text`.
+    /// The `tokenizer.json` that gives the ids of [`bytes`](Self::bytes).
+    pub(crate) fn bytes_json() -> String {
+        // Byte-level files spell each byte as a printable letter, the unprintable ones from U+0100.
+        let mut stand_ins = '\u{100}'..;
+        let mut letter = |byte: u8| match byte {
+            b'!'..=b'~' | 0xa1..=0xac | 0xae.. => char::from(byte),
+            _ => stand_ins.next().unwrap_or_default(),
+        };
+        let vocab: Map<_, _> =
+            (0..=u8::MAX).map(|byte| (letter(byte).into(), byte.into())).collect();
+        let level = json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": false });
+        let model = json!({ "type": "BPE", "vocab": vocab, "merges": [] });
+        json!({ "version": "1.0", "added_tokens": [], "pre_tokenizer": level, "decoder": level, "model": model }).to_string()
+    }
+
+    /// The ids of a prompt: `text` with the special tokens that the model expects around it.
+    pub fn encode_prompt(&self, text: &str) -> Result<Vec<u32>> {
+        let Some(tokenizer) = &self.0 else { return self.encode(text) };
+        Ok(tokenizer.encode_fast(text, true).map_err(failed)?.get_ids().to_vec())
+    }
+
+    /// The ids of `text`, without special tokens.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
         let Some(tokenizer) = &self.0 else { return Ok(text.bytes().map(u32::from).collect()) };
         Ok(tokenizer.encode_fast(text, false).map_err(failed)?.get_ids().to_vec())

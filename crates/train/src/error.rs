@@ -22,9 +22,35 @@ pub enum Error {
     TooLittleData { data: String, purpose: &'static str, tokens: usize, needed: usize },
     #[error("{0}")]
     Setting(String),
+    #[error(transparent)]
+    Tensor(#[from] meshloom_tensor::Error),
+    #[error(transparent)]
+    Checkpoint(#[from] meshloom_checkpoint::Error),
+    #[error(
+        "step {step} has loss {loss} and gradient norm {grad_norm}, so the run stops and is not saved; try a lower learning rate"
+    )]
+    NotFinite { step: usize, loss: f32, grad_norm: f32 },
+    #[error("the run needs about {} MiB of memory, but {} MiB are available; try a smaller batch, microbatches or recomputation", needed >> 20, available >> 20)]
+    OutOfMemory { needed: u64, available: u64 },
+}
+
+impl From<meshloom_runtime::Error> for Error {
+    fn from(error: meshloom_runtime::Error) -> Self {
+        Self::Tensor(error.into())
+    }
 }
 
 impl Error {
+    /// Whether the run failed although its settings and its input were valid.
+    pub fn is_failure(&self) -> bool {
+        match self {
+            Self::Model(error) => error.is_failure(),
+            Self::Tensor(error) => error.is_failure(),
+            Self::Checkpoint(error) => error.is_failure(),
+            other => matches!(other, Self::NotFinite { .. }),
+        }
+    }
+
     pub(crate) fn file(path: &Path, cause: impl ToString) -> Self {
         Self::File { path: path.into(), cause: cause.to_string() }
     }

@@ -1,9 +1,12 @@
 //! From a user's file to the rows of a batch.
 
 mod npy;
+mod prefetch;
 mod sampler;
 mod tokenize;
 mod tokens;
 
+pub use prefetch::Prefetch;
+pub(crate) use sampler::mix;
 pub use sampler::{Order, Sampler};
 pub use tokens::{Tokens, Vocabulary};

@@ -1,0 +1,141 @@
+//! Reading a checkpoint onto any mesh.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use meshloom_ir::Type;
+use meshloom_runtime::Region;
+use meshloom_tensor::{Tensor, Tree};
+
+use crate::file::sizes;
+use crate::manifest::{Manifest, Notes, Piece, hex, manifest_path, shards_path};
+use crate::{Error, Result, TensorFile};
+
+/// A complete checkpoint whose checksums are right.
+pub struct Checkpoint {
+    path: PathBuf,
+    step: u64,
+    notes: Notes,
+    tensors: BTreeMap<String, Arc<Stored>>,
+}
+
+struct Stored {
+    ty: Type,
+    pieces: Vec<(TensorFile, Piece)>,
+}
+
+impl Checkpoint {
+    /// Opens the checkpoint in the folder `path`, and checks all of it, a piece at a time.
+    pub fn open(path: &Path) -> Result<Self> {
+        Self::open_checking(path, |_| true)
+    }
+
+    /// Checks only the data of the files, numbered from 0, that `is_own` picks.
+    pub(crate) fn open_checking(path: &Path, is_own: impl Fn(usize) -> bool) -> Result<Self> {
+        let _span = tracing::info_span!("open checkpoint").entered();
+        let Manifest { step, processes, notes, .. } = Manifest::read(&manifest_path(path, 0))?;
+        let mut tensors = BTreeMap::<String, Stored>::new();
+        for (number, &process) in processes.iter().enumerate() {
+            let (manifest, shards) =
+                (Manifest::read(&manifest_path(path, process))?, shards_path(path, process));
+            if manifest.step != step {
+                return Err(Error::read(
+                    path,
+                    format!("it mixes steps {step} and {}", manifest.step),
+                ));
+            }
+            let file = TensorFile::open(&shards)?;
+            for (name, entry) in manifest.tensors {
+                let stored = tensors
+                    .entry(name.clone())
+                    .or_insert(Stored { ty: entry.ty, pieces: Vec::new() });
+                for piece in entry.pieces {
+                    let fits = piece.region.len() == stored.ty.rank()
+                        && *file.ty(&piece.key)? == stored.ty.with_shape(sizes(&piece.region));
+                    if !fits || is_own(number) && hex(file.checksum(&piece.key)?) != piece.checksum
+                    {
+                        return Err(Error::read(
+                            &shards,
+                            format!("the data of `{name}` is damaged"),
+                        ));
+                    }
+                    stored.pieces.push((file.clone(), piece));
+                }
+            }
+        }
+        for (name, stored) in &tensors {
+            stored.ty.check().map_err(|error| Error::read(path, error))?;
+            let held: usize = stored
+                .pieces
+                .iter()
+                .map(|(_, piece)| sizes(&piece.region).iter().product::<usize>())
+                .sum();
+            if held != stored.ty.elements() {
+                return Err(Error::read(
+                    path,
+                    format!("it has {held} elements of `{name}`, a {}", stored.ty),
+                ));
+            }
+        }
+        let tensors = tensors.into_iter().map(|(name, stored)| (name, Arc::new(stored))).collect();
+        Ok(Self { path: path.into(), step, notes, tensors })
+    }
+
+    /// Its folder.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The step after which it was saved.
+    pub fn step(&self) -> u64 {
+        self.step
+    }
+
+    /// What was saved beside the tensors.
+    pub fn notes(&self) -> &Notes {
+        &self.notes
+    }
+
+    /// How the saved tensors differ from those of `tree` in their paths and types.
+    pub fn differences(&self, tree: &impl Tree) -> Vec<String> {
+        let wanted: BTreeMap<_, _> = tree.named_tensors().into_iter().collect();
+        let changed = wanted.iter().filter_map(|(name, tensor)| match self.tensors.get(name) {
+            None => Some(format!("`{name}` is not in the checkpoint")),
+            Some(stored) if stored.ty == *tensor.ty() => None,
+            Some(stored) => Some(format!("`{name}` was {}, and is now {}", stored.ty, tensor.ty())),
+        });
+        let extra = self.tensors.keys().filter(|name| !wanted.contains_key(*name));
+        changed.chain(extra.map(|name| format!("`{name}` is only in the checkpoint"))).collect()
+    }
+
+    /// `template` with the saved values, in the template's placements. Each device reads the
+    /// parts that it needs when a program first uses them.
+    pub fn load<T: Tree>(&self, template: &T) -> Result<T> {
+        let differences = self.differences(template);
+        if !differences.is_empty() {
+            return Err(Error::Mismatch { path: self.path.clone(), differences });
+        }
+        Ok(template.map_named(|name, like| {
+            let stored = self.tensors[name].clone();
+            let saved =
+                Tensor::deferred(like.ty().clone(), move |region: &Region, out: &mut [u8]| {
+                    stored.read(region, out)
+                });
+            like.placement().map_or(saved.clone(), |placement| saved.reshard(&placement))
+        }))
+    }
+}
+
+impl Stored {
+    fn read(&self, region: &Region, out: &mut [u8]) -> meshloom_runtime::Result<()> {
+        self.pieces.iter().try_for_each(|(file, piece)| {
+            let overlap = piece
+                .region
+                .iter()
+                .zip(region)
+                .map(|(a, b)| a.start.max(b.start)..a.end.min(b.end));
+            file.read_into(&piece.key, &piece.region, &Vec::from_iter(overlap), (out, region))
+        })
+    }
+}

@@ -1,0 +1,61 @@
+//! `meshloom generate`.
+
+use anyhow::{Result, ensure};
+use indicatif::{ProgressBar, ProgressIterator};
+use meshloom::mesh::MeshShape;
+use meshloom::models::{Generator, LanguageModel, Repo};
+use meshloom::prelude::*;
+use serde_json::json;
+
+use crate::exit::print;
+use crate::flags::{BackendFlags, MeshFlags};
+
+/// Continue a text with a language model
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  \
+    meshloom generate --model openai-community/gpt2 --prompt 'A loom is' --tokens 20 --mesh tensor=2")]
+pub(crate) struct Args {
+    /// A Hugging Face id or folder
+    #[arg(long, value_name = "ID|DIR")]
+    model: String,
+    /// The text to continue
+    #[arg(long, allow_hyphen_values = true)]
+    prompt: String,
+    /// The most tokens to add; the model's end-of-text token stops it earlier
+    #[arg(long, default_value_t = 32)]
+    tokens: usize,
+    /// Above 0, tokens are drawn at random instead of greedily
+    #[arg(long, default_value_t = 0.0)]
+    temperature: f64,
+    /// Decides the random draws
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    #[command(flatten)]
+    mesh: MeshFlags,
+    #[command(flatten)]
+    backend: BackendFlags,
+}
+
+pub(crate) fn run(args: &Args, json: bool) -> Result<()> {
+    ensure!(args.temperature >= 0.0, "--temperature must be a number from 0 up");
+    args.backend.run(|runtime| {
+        let mesh = args.mesh.on(&args.mesh.mesh.clone().map_or_else(|| MeshShape::unnamed([1]), Ok)?, runtime)?;
+        if mesh.size() > 1 && ["tensor", "fsdp"].iter().all(|axis| mesh.find_axis(axis).is_err()) {
+            tracing::warn!("only the axes `tensor` and `fsdp` split the model, so every device does all the work");
+        }
+        let repo = Repo::open(&args.model)?;
+        let (ends, tokenizer) = (repo.config()?.end_of_text()?, repo.tokenizer()?);
+        let model = LanguageModel::from_pretrained(&repo)?;
+        let model = model.shard(&mesh, &model.layout(&mesh))?;
+        let generator = Generator::greedy(&model, &mesh, &tokenizer.encode_prompt(&args.prompt)?, args.tokens)?;
+        let mut ids = Vec::new();
+        for id in generator.sampling(args.temperature, args.seed).progress_with(ProgressBar::new(args.tokens as u64)) {
+            ids.push(id?);
+            if ids.last().is_some_and(|id| ends.contains(id)) {
+                break;
+            }
+        }
+        let text = tokenizer.decode(&ids)?;
+        if json { print(json!({ "text": text, "token_ids": ids })) } else { print(args.prompt.clone() + &text) }
+    })
+}

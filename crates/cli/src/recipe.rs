@@ -1,0 +1,94 @@
+//! The flags that describe a training step, which `train` and `plan` share.
+
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+use meshloom::train::{ModelSource, OptimizerKind, Recipe};
+use meshloom::{DType, Spec};
+
+use crate::flags::rule;
+
+/// The model and its step. What is not given comes from [`Recipe::new`].
+#[derive(clap::Args)]
+#[command(next_help_heading = "Model and step")]
+pub(crate) struct StepFlags {
+    /// A Hugging Face id or folder, or `stacked-linear` [default: a small built-in model]
+    #[arg(long, value_name = "ID|DIR")]
+    pub(crate) model: Option<String>,
+    /// The width of `stacked-linear` [default: 512]
+    #[arg(long)]
+    width: Option<usize>,
+    /// The rows of a step, over all devices [default: 4]
+    #[arg(long)]
+    batch: Option<usize>,
+    /// The tokens of a row [default: 128]
+    #[arg(long)]
+    seq: Option<usize>,
+    /// How gradients become updates [default: adamw]
+    #[arg(long)]
+    optimizer: Option<Optimizer>,
+    /// The weight decay of every parameter [default: 0.01]
+    #[arg(long, value_name = "RATE")]
+    weight_decay: Option<f64>,
+    /// The limit on the gradients' global norm; 0 is none [default: 1]
+    #[arg(long, value_name = "NORM")]
+    clip: Option<f64>,
+    /// Replaces the rates of dropout in the model's config.json
+    #[arg(long, value_name = "RATE")]
+    dropout: Option<f64>,
+    /// The type of activations and products; the master weights stay f32
+    #[arg(long, default_value = "f32")]
+    dtype: Precision,
+    /// Overrides the layout of what matches, as in 'layers.*.mlp.up_proj.weight=(tensor,_)'
+    #[arg(long, value_name = "PATTERN=SPEC", value_parser = rule)]
+    pub(crate) shard: Vec<(String, Spec)>,
+    /// Split the optimizer's state over the axis `data` too
+    #[arg(long)]
+    zero1: bool,
+    /// Recompute each layer in the backward pass, to save memory
+    #[arg(long)]
+    remat: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Optimizer {
+    Adamw,
+    Sgd,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Precision {
+    F32,
+    Bf16,
+}
+
+impl StepFlags {
+    pub(crate) fn recipe(&self) -> Result<Recipe> {
+        let mut recipe = Recipe::new(match self.model.as_deref() {
+            None => ModelSource::BuiltIn,
+            Some("stacked-linear") => {
+                ModelSource::StackedLinear { width: self.width.unwrap_or(512) }
+            }
+            Some(name) => ModelSource::HuggingFace(name.into()),
+        });
+        let has_width = matches!(recipe.model, ModelSource::StackedLinear { .. });
+        ensure!(has_width || self.width.is_none(), "--width goes only with --model stacked-linear");
+        recipe.batch = self.batch.unwrap_or(recipe.batch);
+        recipe.seq = self.seq.unwrap_or(recipe.seq);
+        recipe.optimizer = match self.optimizer {
+            Some(Optimizer::Adamw) => OptimizerKind::AdamW,
+            Some(Optimizer::Sgd) => OptimizerKind::Sgd,
+            None => recipe.optimizer,
+        };
+        recipe.weight_decay = self.weight_decay.unwrap_or(recipe.weight_decay);
+        recipe.clip = self.clip.unwrap_or(recipe.clip);
+        recipe.dropout = self.dropout;
+        recipe.dtype = match self.dtype {
+            Precision::F32 => DType::F32,
+            Precision::Bf16 => DType::BF16,
+        };
+        recipe.rules.clone_from(&self.shard);
+        recipe.zero1 = self.zero1;
+        recipe.compiler.remat = self.remat;
+        Ok(recipe)
+    }
+}

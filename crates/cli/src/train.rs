@@ -1,0 +1,229 @@
+//! `meshloom train`.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::Result;
+use clap::ValueEnum;
+use indicatif::{HumanBytes, HumanCount, ProgressBar, ProgressDrawTarget, ProgressStyle};
+use meshloom::mesh::MeshShape;
+use meshloom::train::data::Order;
+use meshloom::train::{DataSource, ModelSource, Recipe, StepReport, Summary, Trainer};
+use serde_json::json;
+use signal_hook::consts::{SIGINT, SIGTERM};
+
+use crate::exit::{is_silent, print};
+use crate::flags::{BackendFlags, MeshFlags};
+use crate::recipe::StepFlags;
+
+/// Train or fine-tune a model on a mesh
+///
+/// The names of the mesh's axes choose the layout: `data`, `fsdp`, `tensor`, `sequence` and
+/// `stage`. SIGINT and SIGTERM end the run after the current step, which is saved.
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  meshloom train\n  \
+    meshloom train --model HuggingFaceTB/SmolLM2-135M --data notes.txt --mesh fsdp=2,tensor=2\n  \
+    meshloom train --mesh stage=2 --microbatches 4 --checkpoint-dir runs/first --resume")]
+pub(crate) struct Args {
+    #[command(flatten)]
+    mesh: MeshFlags,
+    #[command(flatten)]
+    step: StepFlags,
+    #[command(flatten)]
+    pub(crate) run: RunFlags,
+    #[command(flatten)]
+    backend: BackendFlags,
+}
+
+/// What matters to a run, and not to the program of its step.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Run")]
+pub(crate) struct RunFlags {
+    /// Ignore the model's weights, and draw new ones
+    #[arg(long)]
+    from_scratch: bool,
+    /// Token ids (.npy, .bin), JSON Lines (.jsonl), any text, or `synthetic` [default: built-in text]
+    #[arg(long, value_name = "FILE|synthetic")]
+    data: Option<PathBuf>,
+    /// The order of the rows [default: shuffled, and sequential for `synthetic`]
+    #[arg(long)]
+    order: Option<RowOrder>,
+    /// The steps of the run, resumed ones included [default: 100]
+    #[arg(long)]
+    steps: Option<usize>,
+    /// Decides the initial weights, the order of the rows and the dropout masks
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// The highest learning rate [default: 1e-4]
+    #[arg(long, value_name = "RATE")]
+    lr: Option<f64>,
+    /// How the rate changes after the warm-up
+    #[arg(long, default_value = "constant")]
+    lr_schedule: RateSchedule,
+    /// The steps over which the rate rises
+    #[arg(long, value_name = "STEPS", default_value_t = 0)]
+    warmup: usize,
+    /// Keep this fraction of the data out of training, and report its loss
+    #[arg(long, value_name = "FRACTION", default_value_t = 0.0)]
+    held_out: f64,
+    /// Evaluate the held-out data this often, and not only at the end
+    #[arg(long, value_name = "STEPS", default_value_t = 0)]
+    eval_every: usize,
+    /// The most held-out batches that one evaluation reads
+    #[arg(long, value_name = "COUNT", default_value_t = 16)]
+    eval_batches: usize,
+    /// Where checkpoints go; the last step is always saved
+    #[arg(long, value_name = "DIR")]
+    checkpoint_dir: Option<PathBuf>,
+    /// Save this often, in the background
+    #[arg(long, value_name = "STEPS", default_value_t = 0)]
+    save_every: usize,
+    /// How many checkpoints to keep
+    #[arg(long, value_name = "COUNT", default_value_t = 3)]
+    keep_last: usize,
+    /// Go on from the newest good checkpoint, on any mesh
+    #[arg(long)]
+    resume: bool,
+    /// Write the trained model as a Hugging Face folder
+    #[arg(long, value_name = "DIR")]
+    export: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum RowOrder {
+    Shuffled,
+    Sequential,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum RateSchedule {
+    Constant,
+    Cosine,
+}
+
+impl RunFlags {
+    pub(crate) fn apply(&self, recipe: &mut Recipe) {
+        recipe.data = match &self.data {
+            None => DataSource::BuiltIn,
+            Some(name) if name.as_os_str() == "synthetic" => DataSource::Synthetic,
+            Some(path) => DataSource::File(path.clone()),
+        };
+        recipe.order = match (self.order, &recipe.data) {
+            (Some(RowOrder::Sequential), _) | (None, DataSource::Synthetic) => Order::Sequential,
+            _ => Order::Shuffled,
+        };
+        (recipe.from_scratch, recipe.seed) = (self.from_scratch, self.seed);
+        (recipe.steps, recipe.rate) =
+            (self.steps.unwrap_or(recipe.steps), self.lr.unwrap_or(recipe.rate));
+        (recipe.cosine, recipe.warmup) = (self.lr_schedule == RateSchedule::Cosine, self.warmup);
+        (recipe.held_out, recipe.eval_every, recipe.eval_batches) =
+            (self.held_out, self.eval_every, self.eval_batches);
+        (recipe.save_every, recipe.keep_last, recipe.resume) =
+            (self.save_every, self.keep_last, self.resume);
+        (recipe.checkpoint_dir, recipe.export) = (self.checkpoint_dir.clone(), self.export.clone());
+    }
+}
+
+pub(crate) fn run(args: &Args, json: bool) -> Result<()> {
+    let mut recipe = args.step.recipe()?;
+    args.run.apply(&mut recipe);
+    args.backend.run(|runtime| {
+        let usual = if recipe.model == ModelSource::BuiltIn { 2 } else { 1 };
+        let shape = args.mesh.mesh.clone().map_or_else(|| MeshShape::new([("data", usual)]), Ok)?;
+        let (mesh, steps, tokens) =
+            (args.mesh.on(&shape, runtime)?, recipe.steps, recipe.batch.saturating_mul(recipe.seq));
+        let mut trainer = Trainer::new(recipe, &mesh)?;
+        if !json {
+            let (count, backend) =
+                (HumanCount(trainer.parameters() as u64), runtime.client().name());
+            print(format!("Training {count} parameters on the mesh {mesh} ({backend})"))?;
+        }
+        let (stop, bar) = (stop_on_signals()?, progress_bar(trainer.steps_done(), steps)?);
+        while let Some(step) = trainer.step()? {
+            bar.set_message(format!(
+                "loss {:.4}, {:.0} tokens/s",
+                step.loss,
+                tokens as f64 / step.seconds
+            ));
+            bar.inc(1);
+            let is_milestone = step.step == 1
+                || step.step == steps
+                || step.step.is_multiple_of(steps.div_ceil(10));
+            if json || is_milestone || step.held_out_loss.is_some() {
+                bar.suspend(|| print(step_line(&step, json)))?;
+            }
+            if trainer.any_process(stop.load(Ordering::Relaxed))? {
+                bar.suspend(|| {
+                    tracing::warn!(
+                        "stopping after step {} of {steps}, as a signal asked",
+                        step.step
+                    )
+                });
+                break;
+            }
+        }
+        bar.finish_and_clear();
+        print(summary_line(&trainer.finish()?, json))
+    })
+}
+
+/// The first signal sets the flag, and a second one ends the process at once.
+fn stop_on_signals() -> Result<Arc<AtomicBool>> {
+    let stop = Arc::new(AtomicBool::new(false));
+    for signal in [SIGINT, SIGTERM] {
+        signal_hook::flag::register_conditional_shutdown(signal, 1, stop.clone())?;
+        signal_hook::flag::register(signal, stop.clone())?;
+    }
+    Ok(stop)
+}
+
+fn progress_bar(done: usize, steps: usize) -> Result<ProgressBar> {
+    let target =
+        if is_silent() { ProgressDrawTarget::hidden() } else { ProgressDrawTarget::stderr() };
+    let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} {msg}, {eta} left")?;
+    let bar = ProgressBar::with_draw_target(Some(steps as u64), target)
+        .with_style(style)
+        .with_position(done as u64);
+    bar.reset_eta();
+    Ok(bar)
+}
+
+fn step_line(report: &StepReport, json: bool) -> String {
+    let StepReport { step, loss, grad_norm, seconds, held_out_loss, .. } = *report;
+    if !json {
+        let held_out =
+            held_out_loss.map(|loss| format!("  held-out loss {loss:.4}")).unwrap_or_default();
+        return format!("step {step:>5}  loss {loss:.4}  gradient norm {grad_norm:.3}{held_out}");
+    }
+    let mut line =
+        json!({ "step": step, "loss": loss, "grad_norm": grad_norm, "seconds": seconds });
+    held_out_loss.into_iter().for_each(|loss| line["held_out_loss"] = loss.into());
+    line.to_string()
+}
+
+fn summary_line(summary: &Summary, json: bool) -> String {
+    if json {
+        let line = json!({
+            "first_step_seconds": summary.first_step_seconds,
+            "step_seconds": summary.step_seconds,
+            "peak_rss_mb": summary.peak_rss_mb,
+            "tokens_per_second": summary.tokens_per_second,
+            "compile_seconds": summary.compile_seconds,
+            "parameter_bytes_per_device": summary.parameter_bytes_per_device,
+            "traces": summary.traces,
+        });
+        return line.to_string();
+    }
+    let facts = [
+        Some(format!("Compiled in {:.2} s", summary.compile_seconds)),
+        summary.step_seconds.map(|seconds| format!("{seconds:.3} s a step")),
+        summary.tokens_per_second.map(|rate| format!("{rate:.0} tokens/s")),
+        Some(format!(
+            "{} of parameters a device",
+            HumanBytes(summary.parameter_bytes_per_device as u64)
+        )),
+        summary.peak_rss_mb.map(|peak| format!("{peak:.0} MiB at the peak")),
+    ];
+    facts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+}

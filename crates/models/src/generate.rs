@@ -1,0 +1,94 @@
+//! Generating text, one token at a time.
+
+use meshloom_capture::{CaptureOptions, CompiledMut, compile_mut};
+use meshloom_ir::DType;
+use meshloom_mesh::Mesh;
+use meshloom_nn::{KvCache, Pass};
+use meshloom_tensor::{Key, Tensor, Tree};
+
+use crate::layout::Rules;
+use crate::{Error, LanguageModel, Result};
+
+/// An iterator over the tokens that follow a prompt. It compiles twice, for the prompt and for one
+/// token, however many it gives.
+pub struct Generator {
+    step: CompiledMut<State, (LanguageModel, Tensor), Tensor>,
+    state: State,
+    /// The model, and the ids that it has not seen yet.
+    input: (LanguageModel, Tensor),
+    left: usize,
+}
+
+#[derive(Clone, Tree)]
+struct State {
+    cache: KvCache,
+    key: Key,
+    temperature: f64,
+}
+
+impl Generator {
+    /// Gives the likeliest token, `count` times. The cache is split by heads over the axis
+    /// `tensor`, if `mesh` has it.
+    pub fn greedy(
+        model: &LanguageModel,
+        mesh: &Mesh,
+        prompt: &[u32],
+        count: usize,
+    ) -> Result<Self> {
+        let sizes = model.sizes();
+        if prompt.is_empty() {
+            return Err(Error::Input("the prompt has no tokens".into()));
+        }
+        if let Some(id) = prompt.iter().find(|&&id| id as usize >= sizes.vocabulary) {
+            return Err(Error::Input(format!(
+                "the prompt has token {id}, but ids are below {}",
+                sizes.vocabulary
+            )));
+        }
+        // The last token is never fed back.
+        let capacity = prompt.len().saturating_add(count.saturating_sub(1));
+        model.check_length(capacity)?;
+        let cache = KvCache::new(DType::F32, sizes.layers, [1, capacity, sizes.groups, sizes.head]);
+        let layout = Rules::new(mesh).split(&["layers.*.*"], &["", "", "tensor", ""]).layout;
+        let state =
+            State { cache: cache.shard(mesh, &layout)?, key: Key::new(0), temperature: 0.0 };
+        let ids =
+            Tensor::new([1, prompt.len()], &Vec::from_iter(prompt.iter().map(|&id| id as i32)));
+        let step = compile_mut(next_token).with(CaptureOptions::new().mesh(mesh));
+        Ok(Self { step, state, input: (model.clone(), ids), left: count })
+    }
+
+    /// Draws each token from the softmax of the logits over `temperature`, if that is above 0.
+    #[must_use]
+    pub fn sampling(mut self, temperature: f64, seed: u64) -> Self {
+        (self.state.temperature, self.state.key) = (temperature, Key::new(seed));
+        self
+    }
+
+    fn advance(&mut self) -> Result<u32> {
+        let id: i32 = self.step.call(&mut self.state, &self.input)?.item()?;
+        self.input.1 = Tensor::new([1, 1], &[id]);
+        Ok(id as u32)
+    }
+}
+
+fn next_token(state: &mut State, (model, ids): &(LanguageModel, Tensor)) -> Tensor {
+    let (hidden, tokens) =
+        (model.hidden(ids, &mut Pass::cached(DType::F32, &mut state.cache)), ids.dim(1));
+    state.cache.advance(tokens);
+    let mut logits = model.head(&hidden.slice(1, tokens - 1..tokens));
+    if state.temperature > 0.0 {
+        let gumbel = -(-state.key.split().uniform(logits.shape()).log()).log();
+        logits = logits / state.temperature + gumbel;
+    }
+    logits.argmax(-1)
+}
+
+impl Iterator for Generator {
+    type Item = Result<u32>;
+
+    fn next(&mut self) -> Option<Result<u32>> {
+        self.left = self.left.checked_sub(1)?;
+        Some(self.advance().inspect_err(|_| self.left = 0))
+    }
+}

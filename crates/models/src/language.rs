@@ -1,0 +1,132 @@
+//! What all language models have in common.
+
+use meshloom_ir::DType;
+use meshloom_mesh::Mesh;
+use meshloom_nn::Pass;
+use meshloom_tensor::{Layout, Rng, Tensor, Tree};
+
+use crate::weights::{self, Stored};
+use crate::{Config, Error, Gpt2, Llama, Repo, Result};
+
+/// A causal language model of any architecture that is supported.
+#[derive(Clone, Debug, Tree)]
+#[non_exhaustive]
+pub enum LanguageModel {
+    /// `"model_type": "gpt2"`.
+    Gpt2(Gpt2),
+    /// `"model_type": "llama"`.
+    Llama(Llama),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Sizes {
+    pub(crate) vocabulary: usize,
+    pub(crate) positions: usize,
+    pub(crate) layers: usize,
+    /// The number of key/value heads, and the size of one.
+    pub(crate) groups: usize,
+    pub(crate) head: usize,
+}
+
+impl LanguageModel {
+    /// The model that `config` describes, with initial weights. Nothing is allocated yet.
+    pub fn new(config: &Config, rng: &mut Rng) -> Result<Self> {
+        config.only("quantization_config", serde_json::Value::Null)?;
+        let model = match &*config.require::<String>("model_type")? {
+            "gpt2" => Self::Gpt2(Gpt2::new(config, rng)?),
+            "llama" => Self::Llama(Llama::new(config, rng)?),
+            other => {
+                return Err(
+                    config.error("model_type", format!("is `{other}`, not `gpt2` or `llama`"))
+                );
+            }
+        };
+        model.eval()?;
+        Ok(model)
+    }
+
+    /// The model in a folder or on the Hub. Each device reads its part of the weights when it
+    /// first needs them.
+    pub fn from_pretrained(repo: &Repo) -> Result<Self> {
+        Self::new(&repo.config()?, &mut Rng::new(0))?.with_weights(repo)
+    }
+
+    /// This model with the weights in `repo`.
+    pub fn with_weights(&self, repo: &Repo) -> Result<Self> {
+        weights::load(self, repo, |path| self.stored(path))
+    }
+
+    /// The number of token ids.
+    pub fn vocabulary(&self) -> usize {
+        self.sizes().vocabulary
+    }
+
+    /// Refuses a sequence that is longer than the model's positions.
+    pub fn check_length(&self, tokens: usize) -> Result<()> {
+        match self.sizes().positions {
+            most if tokens > most => Err(Error::Input(format!(
+                "a sequence of {tokens} tokens is past the model's {most} positions"
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    /// The usual layout: heads, hidden widths and the vocabulary over the axis `tensor`, and each
+    /// matrix's other dimension over `fsdp`. The mesh need not have either.
+    pub fn layout(&self, mesh: &Mesh) -> Layout {
+        match self {
+            Self::Gpt2(model) => model.layout(mesh),
+            Self::Llama(model) => model.layout(mesh),
+        }
+    }
+
+    /// The last hidden states, `[batch, tokens, width]`, of `ids`, `[batch, tokens]`.
+    #[track_caller]
+    pub fn hidden(&self, ids: &Tensor, pass: &mut Pass) -> Tensor {
+        match (self.check_length(ids.dim(1)), self) {
+            (Err(error), _) => Tensor::invalid(error),
+            (_, Self::Gpt2(model)) => model.hidden(ids, pass),
+            (_, Self::Llama(model)) => model.hidden(ids, pass),
+        }
+    }
+
+    /// The logits of hidden states.
+    pub fn head(&self, hidden: &Tensor) -> Tensor {
+        match self {
+            Self::Gpt2(model) => model.head(hidden),
+            Self::Llama(model) => model.head(hidden),
+        }
+    }
+
+    /// The logits, `[batch, tokens, vocabulary]`, in `f32` and without dropout.
+    #[track_caller]
+    pub fn logits(&self, ids: &Tensor) -> Tensor {
+        self.head(&self.hidden(ids, &mut Pass::inference(DType::F32)))
+    }
+
+    pub(crate) fn sizes(&self) -> Sizes {
+        match self {
+            Self::Gpt2(model) => model.sizes,
+            Self::Llama(model) => model.sizes,
+        }
+    }
+
+    pub(crate) fn stored(&self, path: &str) -> Stored {
+        match self {
+            Self::Gpt2(model) => model.stored(path),
+            Self::Llama(model) => model.stored(path),
+        }
+    }
+}
+
+impl Repo {
+    /// The model's `config.json`.
+    pub fn config(&self) -> Result<Config> {
+        Config::read(&self.get("config.json")?)
+    }
+
+    /// The model's `tokenizer.json`.
+    pub fn tokenizer(&self) -> Result<crate::Tokenizer> {
+        crate::Tokenizer::read(&self.get("tokenizer.json")?)
+    }
+}

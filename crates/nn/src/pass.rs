@@ -1,0 +1,67 @@
+//! What differs between a model's passes: precision, dropout and the key/value cache.
+
+use meshloom_ir::DType;
+use meshloom_tensor::{Key, Tensor};
+
+use crate::KvCache;
+
+/// Zeroes each element with probability `rate`, and scales the others to keep the mean.
+#[track_caller]
+pub fn dropout(x: &Tensor, rate: f64, key: &Key) -> Tensor {
+    if !(0.0..1.0).contains(&rate) {
+        return Tensor::invalid(format!("a dropout rate of {rate} is not from 0 to below 1"));
+    }
+    key.uniform(x.shape()).ge(rate).select(x * (1.0 - rate).recip(), 0)
+}
+
+/// The settings and running state of one forward pass.
+pub struct Pass<'a> {
+    dtype: DType,
+    key: Option<&'a Key>,
+    draws: u32,
+    pub(crate) cache: Option<&'a mut KvCache>,
+    pub(crate) attended: usize,
+}
+
+impl<'a> Pass<'a> {
+    /// A pass in `dtype`, without dropout.
+    pub fn inference(dtype: DType) -> Self {
+        Self { dtype, key: None, draws: 0, cache: None, attended: 0 }
+    }
+
+    /// A pass in `dtype` whose dropout draws from `key`.
+    pub fn training(dtype: DType, key: &'a Key) -> Self {
+        Self { key: Some(key), ..Self::inference(dtype) }
+    }
+
+    /// A pass over the tokens that follow those in `cache`, which it adds to the cache.
+    pub fn cached(dtype: DType, cache: &'a mut KvCache) -> Self {
+        Self { cache: Some(cache), ..Self::inference(dtype) }
+    }
+
+    /// The element type of the activations.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The positions of the pass's `count` tokens.
+    #[track_caller]
+    pub fn positions(&self, count: usize) -> Tensor {
+        match &self.cache {
+            Some(cache) => Tensor::arange(count) + &cache.length,
+            None => Tensor::arange(count),
+        }
+    }
+
+    /// [`dropout`] with a mask of its own when training, and otherwise `x`.
+    #[track_caller]
+    pub fn dropout(&mut self, x: Tensor, rate: f64) -> Tensor {
+        let Some(key) = self.key.filter(|_| rate != 0.0) else { return x };
+        self.draws += 1;
+        dropout(&x, rate, &key.fold_in(self.draws))
+    }
+
+    pub(crate) fn drops(&self, rate: f64) -> bool {
+        self.key.is_some() && rate != 0.0
+    }
+}

@@ -1,0 +1,43 @@
+//! What a run tells of itself.
+
+/// One training step.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct StepReport {
+    /// Its number, from 1.
+    pub step: usize,
+    /// The loss before the update.
+    pub loss: f32,
+    /// The gradients' global norm before clipping.
+    pub grad_norm: f32,
+    /// The time until every device had its update.
+    pub seconds: f64,
+    /// The mean loss of the held-out rows after the update, if they were evaluated.
+    pub held_out_loss: Option<f32>,
+}
+
+/// A finished run. A figure is `None` if too few steps ran to tell, or the system does not.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Summary {
+    /// From capture to a ready executable.
+    pub compile_seconds: f64,
+    /// Capturing, compiling and the first step, without loading the weights.
+    pub first_step_seconds: Option<f64>,
+    /// The median of the later steps.
+    pub step_seconds: Option<f64>,
+    /// The tokens of a batch over that median.
+    pub tokens_per_second: Option<f64>,
+    /// Peak resident MiB, loading included, summed over the processes.
+    pub peak_rss_mb: Option<f64>,
+    /// The most bytes of parameters that one device holds.
+    pub parameter_bytes_per_device: usize,
+    /// How often the step was captured.
+    pub traces: usize,
+}
+
+pub(crate) fn median(values: &[f64]) -> Option<f64> {
+    let mut sorted = values.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    Some((sorted.get(sorted.len() / 2)? + sorted[(sorted.len() - 1) / 2]) / 2.0)
+}

@@ -1,0 +1,200 @@
+//! The training loop, one step at a time.
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+use std::time::Instant;
+
+use meshloom_mesh::Mesh;
+use meshloom_runtime::Runtime;
+use meshloom_sharding::Placement;
+use meshloom_tensor::{Tensor, Tree};
+
+use crate::feed::Feed;
+use crate::report::median;
+use crate::resume::{Progress, Saver};
+use crate::step::{Evaluation, Input, Model, Provenance, State, Step, evaluation, training_step};
+use crate::{Error, Recipe, Result, StepReport, Summary, memory};
+
+/// A training run on the current runtime. Call [`step`](Self::step) until it gives `None` or you
+/// want to stop, and then [`finish`](Self::finish). All processes must make the same calls.
+pub struct Trainer {
+    recipe: Recipe,
+    mesh: Mesh,
+    origin: Option<Provenance>,
+    feed: Feed,
+    step: Step,
+    evaluation: Evaluation,
+    state: State,
+    progress: Progress,
+    saver: Option<Saver>,
+    /// Set by a step whose numbers were not finite, after which the state is worthless.
+    ruined: Option<StepReport>,
+    compile_seconds: f64,
+    seconds: Vec<f64>,
+}
+
+impl Trainer {
+    /// Reads the data, compiles the step, checks that it fits, and only then loads the weights.
+    pub fn new(recipe: Recipe, mesh: &Mesh) -> Result<Self> {
+        recipe.check()?;
+        let (runtime, (model, origin)) = (Runtime::current()?, Model::new(&recipe)?);
+        let mut state = State::new(&recipe, mesh, &model)?;
+        drop(model);
+        let mut saver = Saver::new(&recipe, mesh, origin.as_ref());
+        let progress = saver
+            .as_mut()
+            .map(|saver| saver.start(&recipe, &mut state))
+            .transpose()?
+            .unwrap_or_default();
+        if let Some(folder) = &recipe.export {
+            std::fs::create_dir_all(folder).map_err(|error| Error::file(folder, error))?;
+        }
+        let feed = Feed::new(&recipe, mesh, &state.model, origin.as_ref())?;
+
+        let (step, start) = (training_step(&recipe, mesh), Instant::now());
+        let executable = step.prepare(
+            &state,
+            &Input { batch: feed.training_batch(0), rate: Tensor::scalar(0f32) },
+        )?;
+        let compile_seconds = start.elapsed().as_secs_f64();
+        if let Some(executable) = executable {
+            memory::check(&runtime, &executable)?;
+            load(&runtime, &state.tensors(), executable.input_placements())?;
+        }
+        let (evaluation, mesh, seconds) = (evaluation(&recipe, mesh), mesh.clone(), Vec::new());
+        Ok(Self {
+            recipe,
+            mesh,
+            origin,
+            feed,
+            step,
+            evaluation,
+            state,
+            progress,
+            saver,
+            ruined: None,
+            compile_seconds,
+            seconds,
+        })
+    }
+
+    /// The steps so far, resumed ones included.
+    pub fn steps_done(&self) -> usize {
+        self.progress.steps
+    }
+
+    /// The number of the model's parameters.
+    pub fn parameters(&self) -> usize {
+        self.state.model.tensors().iter().map(|tensor| tensor.ty().elements()).sum()
+    }
+
+    /// Runs the next step, and evaluates or starts to save if that is due. Gives `None` after the
+    /// last. A loss that is not finite is an error, and its step is never saved.
+    pub fn step(&mut self) -> Result<Option<StepReport>> {
+        self.check_finite()?;
+        let (Progress { steps, rows }, recipe) = (self.progress, &self.recipe);
+        if steps >= recipe.steps {
+            return Ok(None);
+        }
+        let (_span, start) =
+            (tracing::info_span!("step", step = steps + 1).entered(), Instant::now());
+        let rate = Tensor::scalar(recipe.schedule().at(steps) as f32);
+        let (loss, norm) = self
+            .step
+            .call(&mut self.state, &Input { batch: self.feed.training_batch(rows), rate })?;
+        let (loss, grad_norm): (f32, f32) = (loss.item()?, norm.item()?);
+        self.state.wait()?;
+        let seconds = start.elapsed().as_secs_f64();
+        let mut report =
+            StepReport { step: steps + 1, loss, grad_norm, seconds, held_out_loss: None };
+        self.ruined = (!loss.is_finite() || !grad_norm.is_finite()).then_some(report);
+        self.check_finite()?;
+        self.progress = Progress { steps: report.step, rows: rows + recipe.batch };
+        self.seconds.push(seconds);
+
+        if recipe.held_out > 0.0
+            && (report.step == recipe.steps || report.step.is_multiple_of(recipe.eval_every))
+        {
+            report.held_out_loss = Some(self.held_out_loss()?);
+        }
+        if let Some(saver) =
+            self.saver.as_mut().filter(|_| report.step.is_multiple_of(recipe.save_every))
+        {
+            saver.save(&self.state, self.progress)?;
+        }
+        Ok(Some(report))
+    }
+
+    /// Whether `own` holds in any process, so that all can stop after the same step.
+    pub fn any_process(&self, own: bool) -> Result<bool> {
+        Ok(Runtime::current()?.exchange(&self.mesh, own.into())?.contains(&1))
+    }
+
+    /// Saves the last step, and exports the model if the run is complete.
+    pub fn finish(mut self) -> Result<Summary> {
+        self.check_finite()?;
+        if let Some(saver) = &mut self.saver {
+            saver.save(&self.state, self.progress)?;
+            saver.checkpoints.wait()?;
+        }
+        let export =
+            self.recipe.export.as_ref().filter(|_| self.progress.steps >= self.recipe.steps);
+        if let (Some(folder), Model::Language(model), Some(origin)) =
+            (export, &self.state.model, &self.origin)
+        {
+            model.export(&origin.config, origin.repo.as_ref(), folder)?;
+        }
+        let own_peak = memory::peak_resident();
+        let peaks =
+            Runtime::current()?.exchange(&self.mesh, (own_peak.unwrap_or(0) >> 10) as u32)?;
+        let peaks = BTreeMap::from_iter(
+            self.mesh.devices().iter().map(|device| device.process()).zip(peaks),
+        );
+        let step_seconds = self.seconds.get(1..).and_then(median);
+        Ok(Summary {
+            compile_seconds: self.compile_seconds,
+            first_step_seconds: self.seconds.first().map(|first| first + self.compile_seconds),
+            step_seconds,
+            tokens_per_second: step_seconds
+                .map(|seconds| (self.recipe.batch * self.recipe.seq) as f64 / seconds),
+            peak_rss_mb: own_peak.map(|_| peaks.into_values().map(f64::from).sum::<f64>() / 1024.0),
+            parameter_bytes_per_device: memory::bytes_per_device(&self.state.model.tensors()),
+            traces: self.step.traces(),
+        })
+    }
+
+    fn held_out_loss(&self) -> Result<f32> {
+        let batches = self.feed.held_out_batches();
+        let (count, mut total) = (batches.len() as f32, 0.0);
+        for batch in batches {
+            total += self.evaluation.call(&(self.state.model.clone(), batch))?.item::<f32>()?;
+        }
+        Ok(total / count)
+    }
+
+    fn check_finite(&self) -> Result<()> {
+        let error = |StepReport { step, loss, grad_norm, .. }| {
+            Err(Error::NotFinite { step, loss, grad_norm })
+        };
+        self.ruined.map_or(Ok(()), error)
+    }
+}
+
+/// Reads or draws each tensor's shards where the step wants them, on all cores.
+fn load(runtime: &Runtime, tensors: &[&Tensor], placements: &[Placement]) -> Result<()> {
+    let _span = tracing::info_span!("load").entered();
+    let queue = Mutex::new(tensors.iter().zip(placements));
+    let next = || queue.lock().ok()?.next();
+    let work = || {
+        std::iter::from_fn(next)
+            .try_for_each(|(tensor, placement)| tensor.bind(runtime, placement).map(drop))
+    };
+    std::thread::scope(|scope| {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let workers: Vec<_> = (0..cores.min(8)).map(|_| scope.spawn(work)).collect();
+        let join = |worker: std::thread::ScopedJoinHandle<_>| {
+            worker.join().unwrap_or_else(|p| std::panic::resume_unwind(p))
+        };
+        Ok(workers.into_iter().try_for_each(join)?)
+    })
+}
