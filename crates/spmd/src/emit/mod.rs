@@ -185,7 +185,10 @@ impl<'a> Emitter<'a> {
             reshard::reshard(&mut self.b, source.local, ty, &source.sharding, wanted, devices);
         self.b.origin.reason = None;
         let grows = shard_bytes(ty, wanted) > shard_bytes(ty, &source.sharding);
-        let only_for = source.only_for.or(grows.then_some(now));
+        // What a stage makes of a value from outside the microbatches' loop must stay in that stage.
+        let enters_loop = now.1.is_some()
+            && self.graph.producer(value).is_none_or(|node| node.origin.stage.is_none());
+        let only_for = source.only_for.or((grows || enters_loop).then_some(now));
         self.versions[value.index()].push(Version { sharding: wanted.clone(), local, only_for });
         Ok(local)
     }

@@ -1,12 +1,15 @@
 //! The current strategy of every site, and what strategies cost.
 
+use std::collections::BTreeSet;
+
 use hashbrown::HashMap;
 use meshloom_ir::{Collective, Composite, FactorKind, Graph, Node, Op, Reducer, Rule, Type};
 use meshloom_mesh::Axes;
 use meshloom_sharding::Sharding;
 use smallvec::SmallVec;
 
-use super::problem::{Port, Problem, Site};
+use super::problem::{Link, Port, Problem, Site, Use};
+use crate::Score;
 use crate::access::{Access, foreign};
 use crate::cost::{Prices, flop_seconds, reads, shard_bytes, writes};
 use crate::strategy::Strategy;
@@ -91,6 +94,24 @@ impl<'a> Labelling<'a> {
         self.labels.into_iter().map(|label| label.strategy).collect()
     }
 
+    /// Adds up the labelling, without the price of memory.
+    pub(super) fn score(mut self) -> Score {
+        let (problem, mut score) = (self.problem, Score::default());
+        score.seconds = (0..problem.sites.len()).map(|site| self.running(site, &self.labels[site])).sum();
+        for (index, link) in problem.links.iter().enumerate() {
+            let (maker, from) = (&problem.sites[link.site], self.labels[link.site].results[link.result]);
+            let settled_once = !self.sharding(from).pending.is_empty();
+            let demand = |own: &Use| (self.labels[own.site].operands[own.operand], own.backward && !settled_once, own.weight as u64);
+            for (to, _, weight) in link.uses.iter().map(demand).collect::<BTreeSet<_>>() {
+                score.seconds += link.count * weight as f64 * self.reshard(index, from, to);
+            }
+            let per_microbatch = maker.node.is_some_and(|(_, node)| node.origin.stage.is_some() && node.op != Op::Accumulate);
+            let total = if per_microbatch { &mut score.microbatch_bytes } else { &mut score.step_bytes };
+            *total += held_bytes(maker, link, self.sharding(from));
+        }
+        score
+    }
+
     /// Whether a site may take a strategy.
     pub(super) fn permits(&self, index: usize, strategy: &Strategy) -> bool {
         let site = &self.problem.sites[index];
@@ -137,8 +158,13 @@ impl<'a> Labelling<'a> {
             Port::Result(result) => self.holding(site, link, self.sharding(label.results[result])),
             Port::Operand(_) => 0.0,
         });
-        let holding: f64 = holding.sum();
-        let Some((graph, node)) = site.node else { return holding };
+        holding.sum::<f64>() + self.running(index, label)
+    }
+
+    /// The cost of a site's own work and exchanges.
+    fn running(&self, index: usize, label: &Label) -> f64 {
+        let site = &self.problem.sites[index];
+        let Some((graph, node)) = site.node else { return 0.0 };
         let bytes = |value, layout| shard_bytes(graph.ty(value), self.sharding(layout));
         let operands = node.operands.iter().zip(&label.operands).enumerate();
         let read: f64 =
@@ -159,26 +185,18 @@ impl<'a> Labelling<'a> {
         let running = weighted * flop_seconds(graph, node, self.prices.target)
             + self.prices.memory(read + writes(&node.op) * written)
             + exchanges.sum::<f64>();
-        site.weight * running + holding
+        site.weight * running
     }
 
     /// The cost of the memory that a link's values take.
     fn holding(&self, site: &Site<'_>, link: usize, sharding: &Sharding) -> f64 {
         let link = &self.problem.links[link];
-        let mut bytes = link.count * shard_bytes(link.ty, sharding);
-        let Some((_, node)) = site.node else {
-            return self.prices.memory(bytes / 64.0)
-                + if link.held { self.memory_price * bytes } else { 0.0 };
-        };
-        if node.op != Op::Accumulate {
-            // A sum is settled as soon as it is made.
-            bytes /= sharding.pending.size() as f64;
-        }
         // Keeping a gathered weight for the backward pass must cost more than gathering it again.
         let runs = link.uses.iter().map(|reader| reader.weight).fold(0.0, f64::max);
-        let regather =
-            if link.copy_of_input { 1.5 * runs / self.prices.target.slow.bandwidth } else { 0.0 };
-        if link.held { bytes * (self.memory_price + regather) } else { 0.0 }
+        let regather = if link.copy_of_input { 1.5 * runs / self.prices.target.slow.bandwidth } else { 0.0 };
+        // Like a view, a relay counts a little, so that it follows its neighbours.
+        let following = if site.node.is_none() { link.count * shard_bytes(link.ty, sharding) / 64.0 } else { 0.0 };
+        held_bytes(site, link, sharding) * (self.memory_price + regather) + self.prices.memory(following)
     }
 
     /// The bytes that a device fetches from its neighbours along a factor.
@@ -240,4 +258,12 @@ fn merge_bytes(op: &Op, bytes: f64, group: usize) -> f64 {
         Op::Composite(Composite::CrossEntropy) => 1.5 * all_reduce,
         _ => all_reduce,
     }
+}
+
+/// The memory that a link's values take for much of the step.
+fn held_bytes(maker: &Site<'_>, link: &Link<'_>, sharding: &Sharding) -> f64 {
+    // But for an accumulator, a sum is settled as soon as it is made.
+    let accumulates = maker.node.is_some_and(|(_, node)| node.op == Op::Accumulate);
+    let parts = if accumulates { 1 } else { sharding.pending.size() };
+    if link.held { link.count * shard_bytes(link.ty, sharding) / parts as f64 } else { 0.0 }
 }

@@ -22,7 +22,7 @@ pub(crate) use self::problem::Scope;
 use self::propose::Sweep;
 use crate::cost::Prices;
 use crate::strategy::Strategy;
-use crate::{Freedom, Request};
+use crate::{Freedom, Request, Score};
 
 /// The most sweeps over all moves in a phase. This, not the clock, bounds the effort.
 const SWEEPS: usize = 4;
@@ -42,7 +42,7 @@ impl<'g> Solution<'g> {
             1 => problem.sites.iter().map(|site| Strategy::replicated(&site.rule)).collect(),
             _ => {
                 let (folded, classes) = fold::fold(&problem);
-                let chosen = solve(&folded, request);
+                let chosen = solve(&folded, request).into_strategies();
                 classes.into_iter().map(|class| chosen[class].clone()).collect()
             }
         };
@@ -73,7 +73,14 @@ impl<'g> Solution<'g> {
     }
 }
 
-fn solve(problem: &Problem<'_>, request: &Request) -> Vec<Strategy> {
+/// Builds the problem once, and gives `explorer` a function that solves it for other requests with
+/// the same constraints.
+pub(crate) fn with_scorer<T>(graph: &Graph, request: &Request, explorer: impl FnOnce(&dyn Fn(&Request) -> Score) -> T) -> T {
+    let (folded, _) = fold::fold(&Problem::new(graph, request).0);
+    explorer(&|request| solve(&folded, request).score())
+}
+
+fn solve<'a>(problem: &'a Problem<'a>, request: &'a Request) -> Labelling<'a> {
     let marked: Vec<Axis> = problem.sites.iter().flat_map(|site| site.pinned_axes()).collect();
     let axes = request.mesh.axes().filter(|axis| axis.size() > 1);
     let (prices, memory_price, axes): (_, _, Vec<_>) = match request.freedom {
@@ -92,7 +99,7 @@ fn solve(problem: &Problem<'_>, request: &Request) -> Vec<Strategy> {
         labelling.keep_sharing_and_outputs();
     }
     improve(&mut labelling, &axes, true);
-    labelling.into_strategies()
+    labelling
 }
 
 /// Moves start from the constraints, and with `anywhere` also from every factor of every op.

@@ -1,0 +1,130 @@
+//! Gives each op of the forward graph a stage.
+
+mod balance;
+mod positions;
+
+use std::sync::Arc;
+
+use meshloom_ir::{Builder, Graph, Node, Op, Value, ValueMap};
+
+use crate::Result;
+
+/// A forward graph whose ops have stages.
+pub(crate) struct Cut {
+    /// It has a separate input for each stage that reads one, so that a tied weight gets a gradient
+    /// in each.
+    pub(crate) graph: Graph,
+    /// For each of those inputs, the original's place and the stage.
+    pub(crate) inputs: Vec<(usize, usize)>,
+    /// For each stage but the last, the path of its last parameter.
+    pub(crate) after: Vec<String>,
+}
+
+/// What a value depends on. Only the ops that see both the batch and a weight are cut by their
+/// order. The others, such as a weight's cast or a mask, are repeated in each stage that needs them.
+#[derive(Clone, Copy, Default)]
+struct Depends {
+    batch: bool,
+    weights: bool,
+}
+
+/// `batch` is the places of the inputs that hold the batch.
+pub(crate) fn cut(
+    body: &Graph,
+    batch: std::ops::Range<usize>,
+    stages: usize,
+    named: &[String],
+) -> Result<Cut> {
+    let mut depends = vec![Depends::default(); body.value_count()];
+    for (place, &input) in body.inputs().iter().enumerate() {
+        let batch = batch.contains(&place);
+        depends[input.index()] =
+            Depends { batch, weights: !batch && body.ty(input).dtype.is_float() };
+    }
+    for node in body.nodes() {
+        let any = |has: fn(&Depends) -> bool| {
+            node.op == Op::Boundary || node.operands.iter().any(|x| has(&depends[x.index()]))
+        };
+        let own = Depends { batch: any(|x| x.batch), weights: any(|x| x.weights) };
+        node.results.iter().for_each(|result| depends[result.index()] = own);
+    }
+    let model = positions::Model::new(body, &depends);
+    let starts = model.stage_starts(stages, named)?;
+
+    let mut copier = Copier {
+        body,
+        b: Builder::new(),
+        inputs: Vec::new(),
+        shared: ValueMap::new(body),
+        own: vec![ValueMap::new(body); stages],
+    };
+    for &(at, node) in &model.nodes {
+        let stage = starts.partition_point(|&start| start <= at);
+        let results = copier.copy(node, stage);
+        copier.shared.bind(&node.results, &results);
+    }
+    let outputs: Vec<_> =
+        body.outputs().iter().map(|&output| copier.value(output, stages - 1)).collect();
+    let after = starts.iter().map(|&start| model.path_before(start)).collect();
+    Ok(Cut { graph: copier.b.finish(outputs)?, inputs: copier.inputs, after })
+}
+
+struct Copier<'a> {
+    body: &'a Graph,
+    b: Builder,
+    inputs: Vec<(usize, usize)>,
+    /// The values that one stage computes for all, and those that each computes for itself.
+    shared: ValueMap,
+    own: Vec<ValueMap>,
+}
+
+impl Copier<'_> {
+    fn copy(&mut self, node: &Node, stage: usize) -> meshloom_ir::Values {
+        let operands: Vec<_> =
+            node.operands.iter().map(|&operand| self.value(operand, stage)).collect();
+        self.b.origin = node.origin.clone();
+        staged(&mut self.b, node, &operands, stage as u16)
+    }
+
+    /// Adds whatever `stage` lacks to have `value`, without recursion.
+    fn value(&mut self, value: Value, stage: usize) -> Value {
+        let mut pending = vec![value];
+        while let Some(&top) = pending.last() {
+            let known = |value: Value| self.shared.get(value).or(self.own[stage].get(value));
+            match (known(top), self.body.producer(top)) {
+                (Some(found), _) if pending.len() == 1 => return found,
+                (Some(_), _) => drop(pending.pop()),
+                (None, None) => {
+                    let place = self.body.inputs().iter().position(|&input| input == top);
+                    self.inputs.extend(place.map(|place| (place, stage)));
+                    self.own[stage].bind(&[top], &[self.b.input(self.body.ty(top).clone())]);
+                }
+                (None, Some(node)) => {
+                    match node.operands.iter().find(|&&operand| known(operand).is_none()) {
+                        Some(&missing) => pending.push(missing),
+                        None => {
+                            let results = self.copy(node, stage);
+                            self.own[stage].bind(&node.results, &results);
+                        }
+                    }
+                }
+            }
+        }
+        unreachable!("the loop returns when only `value` is left")
+    }
+}
+
+/// Copies a node into a stage. The ops of a `Remat` or `Gradient` region will be inlined, so they
+/// get the stage too.
+fn staged(b: &mut Builder, node: &Node, operands: &[Value], stage: u16) -> meshloom_ir::Values {
+    b.origin.stage = Some(stage);
+    let within = |region: &Arc<Graph>| match node.op {
+        Op::Remat | Op::Gradient { .. } | Op::Manual { .. } => {
+            let copy =
+                region.rewrite(|b, node, x| Ok::<_, meshloom_ir::Error>(staged(b, node, x, stage)));
+            copy.map_or_else(|_| region.clone(), Arc::new)
+        }
+        _ => region.clone(),
+    };
+    b.node(node.op.clone(), operands, node.regions.iter().map(within).collect())
+}
