@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use meshloom::mesh::{Device, Mesh, MeshShape};
-use meshloom::runtime::{Runtime, Settings};
+use meshloom::runtime::{CompileOptions, Runtime, Settings};
 use meshloom::sharding::Spec;
 
 use crate::exit::failure;
@@ -53,6 +53,49 @@ impl BackendFlags {
         tracing::info!("metrics:\n{}", runtime.metrics());
         drop((current, runtime));
         job.finish().map_err(failure)
+    }
+}
+
+/// What the compiler may search for, and the limits that it must keep.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Search and limits")]
+pub(crate) struct SearchFlags {
+    /// Search for the layout, and without --mesh for the mesh too
+    #[arg(long)]
+    pub(crate) auto: bool,
+    /// The number of devices for which --auto finds a mesh
+    #[arg(long, value_name = "N", conflicts_with = "mesh")]
+    pub(crate) devices: Option<usize>,
+    /// The most memory that a device may need, as in `15GiB`
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    memory_limit: Option<u64>,
+    /// The most that a device may send in a step, as in `200MB`
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    traffic_budget: Option<u64>,
+    /// Refuse to gather a whole tensor that is split
+    #[arg(long)]
+    no_full_gathers: bool,
+}
+
+impl SearchFlags {
+    /// `mesh_given` says whether the user or the program has chosen the mesh.
+    pub(crate) fn apply(&self, options: &mut CompileOptions, mesh_given: bool) {
+        options.auto |= self.auto;
+        options.auto_mesh = options.auto && !mesh_given;
+        options.memory_limit = self.memory_limit;
+        options.traffic_budget = self.traffic_budget;
+        options.forbid_full_gathers = self.no_full_gathers;
+    }
+}
+
+/// Reads a number of bytes, with an optional unit.
+fn size(text: &str) -> Result<u64, String> {
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let units = ["B", "KB", "MB", "GB", "TB", "", "KiB", "MiB", "GiB", "TiB"];
+    let scale = units.iter().position(|own| own.eq_ignore_ascii_case(unit));
+    match (number.trim().parse::<f64>(), scale) {
+        (Ok(number), Some(at)) if number >= 0.0 => Ok((number * [1000f64, 1024.0][at / 5].powi(at as i32 % 5)) as u64),
+        _ => Err("write it like `15GiB`, `200MB` or `4096`".into()),
     }
 }
 

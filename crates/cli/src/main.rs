@@ -5,7 +5,11 @@ mod exit;
 mod flags;
 mod generate;
 mod logging;
+mod plan;
+mod program;
 mod recipe;
+mod run;
+mod schedule;
 mod shards;
 mod train;
 
@@ -32,7 +36,10 @@ struct Cli {
 enum Command {
     Train(Box<train::Args>),
     Generate(generate::Args),
-    Shards(shards::Args),
+    Run(run::Args),
+Plan(Box<plan::Args>),
+Schedule(schedule::Args),
+Shards(shards::Args),
     Backends(backends::Args),
     /// Print a completion script for a shell
     #[command(after_help = "Example:\n  source <(meshloom completions bash)")]
@@ -46,7 +53,10 @@ fn main() -> ExitCode {
     exit::status(logging::around(trace.as_deref(), || match command {
         Command::Train(args) => train::run(&args, json),
         Command::Generate(args) => generate::run(&args, json),
-        Command::Shards(args) => shards::run(&args, json),
+        Command::Run(args) => run::run(&args, json),
+Command::Plan(args) => plan::run(&args, json),
+Command::Schedule(args) => schedule::run(&args, json),
+Command::Shards(args) => shards::run(&args, json),
         Command::Backends(args) => backends::run(&args, json),
         Command::Completions { shell } => completions(shell),
     }))

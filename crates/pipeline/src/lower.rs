@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use meshloom_ir::{Graph, Op, simplify};
 use meshloom_mesh::Mesh;
-use meshloom_sharding::{Constraint, Placement};
+use meshloom_sharding::{Constraint, Placement, Sharding};
 use meshloom_spmd::{Partitioned, Request, partition};
 use tracing::info_span;
 
@@ -38,6 +38,12 @@ impl Default for Pipelining {
 }
 
 impl Pipelining {
+    /// How a placement on the whole mesh, or on one rank's part of it, splits a tensor, in terms of
+    /// the whole mesh.
+    pub fn sharding_of(&self, placement: &Placement, mesh: &Mesh) -> Option<Sharding> {
+        placement.on(mesh).or_else(|| StageMesh::new(mesh, Some(self.axis.as_deref()?)).ok()?.lift(placement))
+    }
+
     fn key(&self) -> (&Option<String>, usize, &str, &[String]) {
         (&self.axis, self.microbatches, self.schedule.name(), &self.cuts)
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use meshloom_ir::Graph;
+use meshloom_ir::{Graph, Type};
 use meshloom_mesh::Mesh;
 use meshloom_sharding::Placement;
 
@@ -91,7 +91,9 @@ pub enum Step {
     /// Waits for a `Send`.
     Receive {
         /// The slot that gets the buffers.
-        slot: usize,
+ slot: usize,
+ /// Their type.
+ ty: Type,
         /// The other rank.
         from: usize,
         /// The `Send`'s number.

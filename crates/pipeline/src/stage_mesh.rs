@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use meshloom_ir::{Graph, Op};
 use meshloom_mesh::{Axes, Axis, Mesh};
-use meshloom_sharding::Constraint;
+use meshloom_sharding::{Constraint, Placement, Sharding};
 
 use crate::{Error, Result};
 
@@ -35,6 +35,14 @@ impl<'a> StageMesh<'a> {
             .iter()
             .map(|axes| axes.as_ref().map(|axes| self.axes(axes)).transpose());
         Ok(Constraint { dims: dims.collect::<Result<_>>()? })
+    }
+
+    /// The whole mesh's axes for a placement on one rank's devices.
+    pub(crate) fn lift(&self, placement: &Placement) -> Option<Sharding> {
+        let local = (0..self.ranks()).find_map(|rank| placement.on(&self.of_rank(rank)))?;
+        let border = [Axis::new(self.axis.stride(), 1)];
+        let further = |own: Axis| Axis::new(own.stride() * if own.stride() >= self.axis.stride() { self.ranks() } else { 1 }, own.size());
+        Some(Sharding::new(local.dims.iter().map(|axes| axes.iter().flat_map(|own| own.pieces(&border)).map(further).collect())))
     }
 
     /// Restates every axis that the graph names.

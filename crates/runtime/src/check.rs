@@ -2,7 +2,7 @@
 
 use meshloom_ir::{DType, Graph, Literal, Op, Value};
 
-use crate::lower::plain_graph;
+
 use crate::{Array, Computation, DataSource, Debugging, Error, Result, Runtime};
 
 /// Fails if any replica of an output differs, and then names the first op that does.
@@ -12,7 +12,7 @@ pub(crate) fn against_reference(
     inputs: &[Array],
     outputs: &[Array],
 ) -> Result<()> {
-    let graph = plain_graph(computation)?;
+    let graph = meshloom_ir::simplify(&meshloom_autodiff::expand(&computation.graph)?)?;
     // Per-device code has no meaning on one device.
     if graph.any(&|node| matches!(node.op, Op::Manual { .. })) {
         tracing::warn!("a program with a manual region is not checked against the reference");

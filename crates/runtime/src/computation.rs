@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 
 use meshloom_ir::Graph;
 use meshloom_mesh::Mesh;
+use meshloom_pipeline::Pipelining;
 use meshloom_sharding::{Constraint, Placement, Sharding};
 
 /// A graph for one device, and how to spread it over a mesh.
@@ -18,6 +19,8 @@ pub struct Computation {
     pub names: Vec<String>,
     /// For each input, what is fixed of its layout.
     pub inputs: Vec<Constraint>,
+/// The same for each output.
+pub outputs: Vec<Constraint>,
     /// Pairs of an input and the output that replaces it, in the same layout and perhaps in place.
     pub aliases: Vec<(usize, usize)>,
     /// What else the compiler is told.
@@ -32,15 +35,25 @@ pub struct CompileOptions {
     pub remat: bool,
     /// Searches for the layout of the inputs that have none.
     pub auto: bool,
+    /// Lets that search also arrange the mesh's devices along other axes.
+    pub auto_mesh: bool,
+    /// The stages and microbatches.
+    pub pipeline: Pipelining,
+    /// Refuses a step that is estimated to need more bytes on a device. The search stays within it.
+    pub memory_limit: Option<u64>,
+    /// Refuses a step in which a device sends more bytes.
+    pub traffic_budget: Option<u64>,
+    /// Refuses to gather a whole tensor that is split, other than where a mark asks for it.
+    pub forbid_full_gathers: bool,
 }
 
 impl Computation {
     /// `graph` on `mesh`, with the layout of every input left to the compiler.
     pub fn new(graph: Graph, mesh: Mesh) -> Self {
-        let inputs: Vec<_> =
-            graph.inputs().iter().map(|&x| Constraint::open(graph.ty(x).rank())).collect();
+        let open = |values: &[_]| values.iter().map(|&x| Constraint::open(graph.ty(x).rank())).collect::<Vec<_>>();
+let (inputs, outputs) = (open(graph.inputs()), open(graph.outputs()));
         let names = (0..inputs.len()).map(|index| format!("arg{index}")).collect();
-        Self { graph, mesh, names, inputs, aliases: Vec::new(), options: CompileOptions::default() }
+        Self { graph, mesh, names, inputs, outputs, aliases: Vec::new(), options: CompileOptions::default() }
     }
 
     /// The mesh on which to combine tensors in these placements: the largest, and of those the
@@ -55,7 +68,7 @@ impl Computation {
     pub fn place_inputs(&mut self, placements: &[Option<Placement>]) {
         for (constraint, placement) in self.inputs.iter_mut().zip(placements) {
             let sharding = match placement {
-                Some(placement) => placement.on(&self.mesh),
+                Some(placement) => self.options.pipeline.sharding_of(placement, &self.mesh),
                 None => (!self.options.auto).then(|| Sharding::replicated(constraint.dims.len())),
             };
             if let Some(sharding) = sharding {

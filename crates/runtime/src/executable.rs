@@ -3,10 +3,10 @@
 use std::fmt;
 use std::sync::Arc;
 
-use meshloom_backend::Program;
 use meshloom_sharding::Placement;
 
 use crate::array::Kind;
+use crate::launch::Launcher;
 use crate::lower::lower;
 use crate::{Array, Computation, Error, Result, Runtime};
 
@@ -15,9 +15,7 @@ pub struct Executable {
     computation: Arc<Computation>,
     inputs: Vec<Placement>,
     outputs: Vec<Arc<Kind>>,
-    program: Arc<dyn meshloom_backend::Executable>,
-    /// For each buffer of an array, its device's place among the program's local devices.
-    slots: Vec<usize>,
+    launcher: Launcher,
     peak_bytes: u64,
 }
 
@@ -38,22 +36,12 @@ impl Executable {
     }
 
     pub(crate) fn new(runtime: &Runtime, computation: Arc<Computation>) -> Result<Self> {
-        let Computation { graph, mesh, .. } = &*computation;
-        let lowered = lower(&computation, runtime.client().target())?;
-        let place = |sharding| Placement::new(mesh, sharding);
-        let inputs = lowered.inputs.into_iter().map(place).collect();
-        let outputs = graph.types(graph.outputs()).into_iter().zip(lowered.outputs);
-        let outputs =
-            outputs.map(|(ty, sharding)| Kind::new(runtime, ty, place(sharding))).collect();
-        let peak_bytes = meshloom_spmd::peak_memory(&lowered.graph, &computation.aliases).total();
-        let mut program = Program::new(lowered.graph, mesh.devices().to_vec());
-        program.aliases.clone_from(&computation.aliases);
-        let program = runtime.compile_program(&program, &computation.options)?;
-        let local = runtime.local_devices(mesh);
-        let mut positions: Vec<_> = local.iter().map(|&(_, position)| position).collect();
-        positions.sort_unstable();
-        let slots = local.iter().map(|own| positions.partition_point(|&at| at < own.1)).collect();
-        Ok(Self { computation, inputs, outputs, program, slots, peak_bytes })
+        let (lowered, estimate, _) = lower(&computation, &runtime.client().target())?;
+        let inputs = lowered.inputs.iter().map(|port| port.placement.clone()).collect();
+        let types = computation.graph.types(computation.graph.outputs()).into_iter();
+        let outputs = types.zip(&lowered.outputs).map(|(ty, port)| Kind::new(runtime, ty, port.placement.clone())).collect();
+        let launcher = Launcher::new(runtime, lowered, &computation.options)?;
+        Ok(Self { computation, inputs, outputs, launcher, peak_bytes: estimate.peak_bytes })
     }
 
     pub(crate) fn check_inputs(&self, inputs: &[Array]) -> Result<()> {
@@ -75,23 +63,9 @@ impl Executable {
     }
 
     /// The inputs have been checked. Their buffers are donated if nothing else holds them.
-    pub(crate) fn launch(&self, _runtime: &Runtime, inputs: Vec<Array>) -> Result<Vec<Array>> {
-        let mut arguments: Vec<_> =
-            self.slots.iter().map(|_| Vec::with_capacity(inputs.len())).collect();
-        for array in inputs {
-            array
-                .buffers
-                .into_iter()
-                .zip(&self.slots)
-                .for_each(|(buffer, &slot)| arguments[slot].push(buffer));
-        }
-        let mut results: Vec<_> =
-            self.program.run(arguments)?.into_iter().map(Vec::into_iter).collect();
-        let output = |kind: &Arc<Kind>| {
-            let buffers = self.slots.iter().filter_map(|&slot| results[slot].next()).collect();
-            Array { kind: kind.clone(), buffers }
-        };
-        Ok(self.outputs.iter().map(output).collect())
+    pub(crate) fn launch(&self, runtime: &Runtime, inputs: Vec<Array>) -> Result<Vec<Array>> {
+        let outputs = self.launcher.launch(runtime.client(), inputs.into_iter().map(|array| array.buffers))?;
+        Ok(self.outputs.iter().zip(outputs).map(|(kind, buffers)| Array { kind: kind.clone(), buffers }).collect())
     }
 }
 

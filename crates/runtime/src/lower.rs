@@ -1,40 +1,38 @@
-//! The compiler's passes, in order.
+//! From a computation to per-device programs, within the limits that it sets.
 
-use std::sync::Arc;
-
-use meshloom_ir::{Graph, Op, simplify};
+use meshloom_autoshard::{Candidate, Options, search};
 use meshloom_mesh::Target;
-use meshloom_spmd::{Partitioned, Request, partition};
-use tracing::info_span;
+use meshloom_pipeline::{Estimate, Job, Lowered};
+use meshloom_spmd::Request;
 
-use crate::{Computation, Result};
+use crate::{Computation, Error, Result};
 
-/// The program that each device runs.
-pub(crate) fn lower(computation: &Computation, target: Target) -> Result<Partitioned> {
-    let graph = info_span!("differentiate").in_scope(|| plain_graph(computation))?;
-    let mut request = Request::new(&graph, computation.mesh.clone());
-    request.inputs.clone_from(&computation.inputs);
-    request.aliases.clone_from(&computation.aliases);
-    request.target = target;
-    Ok(info_span!("partition").in_scope(|| partition(&graph, &request))?)
-}
-
-/// The computation for one device, with its gradients written out.
-pub(crate) fn plain_graph(computation: &Computation) -> Result<Graph> {
-    let expanded = if computation.options.remat {
-        meshloom_autodiff::expand(&with_remat(&computation.graph)?)?
+/// The programs, their estimate, and what a search weighed.
+pub(crate) fn lower(computation: &Computation, target: &Target) -> Result<(Lowered, Estimate, Vec<Candidate>)> {
+    let Computation { graph, options, .. } = computation;
+    let mut job = Job::new(Request::new(graph, computation.mesh.clone()));
+    job.request.inputs.clone_from(&computation.inputs);
+    job.request.outputs.clone_from(&computation.outputs);
+job.request.aliases.clone_from(&computation.aliases);
+    job.request.target.clone_from(target);
+    job.request.forbid_full_gathers = options.forbid_full_gathers;
+    (job.pipelining, job.remat) = (options.pipeline.clone(), options.remat);
+    let (lowered, candidates) = if options.auto {
+        let mut limits = Options::default();
+        (limits.memory_limit, limits.reshape_mesh) = (options.memory_limit, options.auto_mesh);
+        search(graph, &job, &limits).map(|found| (found.lowered, found.candidates))?
     } else {
-        meshloom_autodiff::expand(&computation.graph)?
+        (meshloom_pipeline::lower(graph, &job)?, Vec::new())
     };
-    Ok(simplify(&expanded)?)
-}
 
-fn with_remat(graph: &Graph) -> Result<Graph> {
-    graph.rewrite(|b, node, operands| match node.op {
-        Op::Gradient { .. } | Op::Batched { .. } => {
-            let body = Arc::new(meshloom_autodiff::remat_layers(&node.regions[0]));
-            Ok(b.try_node(node.op.clone(), operands, vec![body])?)
-        }
-        _ => Ok(b.copy(node, operands)),
-    })
+    let estimate = lowered.estimate(target);
+    if let Some(limit) = options.memory_limit.filter(|&limit| estimate.peak_bytes > limit) {
+        return Err(Error::OverMemoryLimit { needed: estimate.peak_bytes, limit });
+    }
+    if let Some(budget) = options.traffic_budget.filter(|&budget| estimate.bytes_sent > budget as f64) {
+        let most = estimate.collectives.iter().max_by_key(|(transfer, runs)| transfer.bytes as usize * runs);
+        let worst = most.map_or("other stages".into(), |(own, _)| format!("the {} at {}", own.kind, own.origin.source));
+        return Err(Error::OverTrafficBudget { sent: estimate.bytes_sent.ceil() as u64, budget, worst });
+    }
+    Ok((lowered, estimate, candidates))
 }

@@ -76,8 +76,7 @@ impl<'a> Assignment<'a> {
 struct Classes {
     /// It follows from constants and scalar inputs.
     free: Vec<bool>,
-    /// It differs from one microbatch to the next.
-    looped: Vec<bool>,
+    
     /// For each node, whether it is cheaper to repeat than to pass between tasks.
     repeated: Vec<bool>,
 }
@@ -87,7 +86,8 @@ impl Classes {
         let (mut free, mut looped) =
             (vec![false; graph.value_count()], vec![false; graph.value_count()]);
         graph.inputs().iter().for_each(|&input| free[input.index()] = graph.ty(input).rank() == 0);
-        let mut repeated = Vec::new();
+        // `looped` values differ from one microbatch to the next.
+ let mut repeated = Vec::new();
         for node in graph.nodes() {
             let mut bound = node.operands.iter().filter(|x| !free[x.index()]);
             let local = node.regions.is_empty()
@@ -112,7 +112,7 @@ impl Classes {
                 .for_each(|y| (free[y.index()], looped[y.index()]) = (is_free, varies));
             repeated.push(repeats);
         }
-        Self { free, looped, repeated }
+        Self { free, repeated }
     }
 }
 

@@ -1,0 +1,165 @@
+//! `meshloom plan`: what a program or a training step would hold and send.
+
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+use meshloom::backend::{Program, compile_for};
+use meshloom::mesh::{Device, MeshShape, Target};
+use meshloom::pipeline::{Lowered, Task};
+use meshloom::runtime::{Computation, Plan, human_bytes};
+use meshloom::stablehlo::{WriteOptions, write};
+use serde_json::{Value, json};
+
+use crate::exit::print;
+use crate::flags::{BackendFlags, MeshFlags, SearchFlags};
+use crate::program::{Layouts, load};
+use crate::recipe::StepFlags;
+
+/// The start of the names of a training step's parameters.
+const PARAMETERS: &str = "model.";
+
+/// Show the layouts, collectives and memory of a program or a training step, without running it
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  meshloom plan model.mlir --mesh x=2,y=2 --shard 'arg0=(x,_)'\n  \
+    meshloom plan --model HuggingFaceTB/SmolLM2-135M --target tpu:v5e:2x4 --auto --html plan.html")]
+pub(crate) struct Args {
+    /// StableHLO text; without it, the training step of --model
+    #[arg(conflicts_with = "model")]
+    program: Option<PathBuf>,
+    /// The hardware, as in `tpu:v5e:8x8` or `gpu:h100:HOSTSxDEVICES` [default: cpu]
+    #[arg(long)]
+    target: Option<Target>,
+    /// Also compile with the vendor's compiler, and report its figure for memory
+    #[arg(long)]
+    compile: bool,
+    /// Print the per-device program instead
+    #[arg(long, value_name = "FORM")]
+    emit: Option<Form>,
+    /// Also write a self-contained report
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    #[command(flatten)]
+    mesh: MeshFlags,
+    #[command(flatten)]
+    step: StepFlags,
+    #[command(flatten)]
+    search: SearchFlags,
+    #[command(flatten)]
+    backend: BackendFlags,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Form {
+    Ir,
+    Stablehlo,
+}
+
+pub(crate) fn run(args: &Args, json: bool) -> Result<()> {
+    let (start, target) = (Instant::now(), args.target.clone().unwrap_or_else(Target::cpu));
+    let mut plan = Plan::new(&computation(args, &target)?, &target)?;
+    plan.planning_seconds = start.elapsed().as_secs_f64();
+    let compiled = args.compile.then(|| compile(args, &plan)).transpose()?;
+    if let Some(form) = args.emit {
+        return print(emit(&plan.lowered, form)?);
+    }
+    if json {
+        return print(to_json(&plan, compiled));
+    }
+    let mut text = plan.to_string();
+    if !plan.candidates.is_empty() && args.program.is_none() {
+        text += &format!("\nTo keep these layouts:\n  --mesh {}", plan.lowered.mesh.shape());
+        text.extend(plan.rules(PARAMETERS).iter().map(|(pattern, spec)| format!(" \\\n  --shard '{pattern}={spec}'")));
+        text.push('\n');
+    }
+    if let Some((bytes, seconds)) = compiled {
+        let (theirs, ours) = (human_bytes(bytes as f64), human_bytes(plan.estimate.peak_bytes as f64));
+        text += &format!("\nCompiled in {seconds:.0} s: {theirs} a device, beside an estimate of {ours}\n");
+    }
+    print(text)
+}
+
+fn computation(args: &Args, target: &Target) -> Result<Computation> {
+    let devices = |count: usize| {
+        let (name, has) = (&target.name, target.devices.unwrap_or(count));
+        ensure!(count == has, "the mesh has {count} devices, but `{name}` has {has}");
+        Ok(Vec::from_iter((0..count).map(|id| Device::new("cpu", id))))
+    };
+    let Some(path) = &args.program else {
+        let (mut recipe, count) = (args.step.recipe()?, args.search.devices.or(target.devices).unwrap_or(2));
+        let shape = args.mesh.mesh.clone().map_or_else(|| MeshShape::new([("fsdp", count)]), Ok)?;
+        let shape = target.arrange(&shape, meshloom::train::axis_traffic)?;
+        args.search.apply(&mut recipe.compiler, args.mesh.mesh.is_some());
+        let mut step = meshloom::train::capture_step(&recipe, &args.mesh.arrange(&shape, &devices(shape.size())?)?)?;
+        step.names.iter_mut().for_each(|name| *name = name.trim_start_matches("state.").into());
+        return Ok(step);
+    };
+    let count = target.devices.unwrap_or(if args.search.auto { 2 } else { 1 });
+    load(path, &Layouts { mesh: &args.mesh, shard: &args.step.shard, search: &args.search, devices: count }, devices)
+}
+
+/// The most bytes that the vendor's compiler needs for any of the programs, and the seconds it took.
+fn compile(args: &Args, plan: &Plan) -> Result<(u64, f64)> {
+    let (start, options) = (Instant::now(), args.backend.settings()?.client);
+    let peak = |task: &Task| {
+        let mut program = Program::new(task.graph.clone(), plan.lowered.ranks[task.rank].mesh.devices().to_vec());
+        program.aliases.clone_from(&task.aliases);
+        compile_for(&plan.target, &program, &options)
+    };
+    let peaks = plan.lowered.tasks.iter().map(peak).collect::<Result<Vec<_>, _>>()?;
+    Ok((peaks.into_iter().max().unwrap_or(0), start.elapsed().as_secs_f64()))
+}
+
+/// A pipeline has several programs, each under a comment.
+fn emit(lowered: &Lowered, form: Form) -> Result<String> {
+    let mut text = String::new();
+    for task in &lowered.tasks {
+        if lowered.tasks.len() > 1 {
+            let part = task.part.map_or("once a step".into(), |(stage, kind)| format!("stage {stage}, {}", kind.letter()));
+            text += &format!("// ----- rank {}, {part}\n", task.rank);
+        }
+        let mut options = WriteOptions::default();
+        (options.devices, options.aliases) = (lowered.ranks[task.rank].mesh.size(), task.aliases.clone());
+        text += &match form {
+            Form::Ir => format!("{:#}", task.graph),
+            Form::Stablehlo => write(&task.graph, &options)?,
+        };
+    }
+    Ok(text)
+}
+
+fn to_json(plan: &Plan, compiled: Option<(u64, f64)>) -> Value {
+    let axes = |shape: &MeshShape| Value::from_iter(shape.axes().iter().cloned());
+    let collectives = plan.collectives.iter().map(|own| {
+        json!({"kind": own.kind, "axes": own.axes, "bytes": own.bytes.round() as u64, "runs": own.runs, "source": own.source, "reason": own.reason})
+    });
+    let mut report = json!({
+        "mesh": axes(plan.lowered.mesh.shape()),
+        "shardings": Value::from_iter(plan.tensors.iter().map(|own| (own.name.clone(), own.placement.spec().to_string()))),
+        "collectives": Value::from_iter(collectives),
+        "bytes_sent_per_device": plan.estimate.bytes_sent.round() as u64,
+        "peak_bytes_per_device": plan.estimate.peak_bytes,
+        "flops_per_device": plan.estimate.flops,
+        "estimated_step_seconds": plan.estimate.seconds,
+        "planning_seconds": plan.planning_seconds,
+    });
+    if let Some(timetable) = &plan.lowered.timetable {
+        report["pipeline"] = json!({"stages": timetable.stages(), "microbatches": timetable.microbatches(), "cuts": plan.lowered.cuts});
+    }
+    if !plan.candidates.is_empty() {
+        report["candidates"] = Value::from_iter(plan.candidates.iter().map(|own| {
+            json!({
+                "mesh": axes(&own.mesh), "stage_axis": own.stage_axis, "microbatches": own.microbatches, "remat": own.remat,
+                "estimated_step_seconds": own.seconds, "peak_bytes_per_device": own.peak_bytes, "fits": own.fits,
+            })
+        }));
+    }
+    if let Some((bytes, seconds)) = compiled {
+        report["compiled"] = json!({"peak_bytes_per_device": bytes, "seconds": seconds});
+    }
+    if plan.target.memory.is_some_and(|memory| plan.estimate.peak_bytes > memory) {
+        tracing::warn!("the plan needs more memory than a device of `{}` has", plan.target.name);
+    }
+    report
+}

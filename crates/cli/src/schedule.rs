@@ -1,0 +1,38 @@
+//! `meshloom schedule`: a pipeline schedule's timeline.
+
+use anyhow::Result;
+use meshloom::pipeline::{Action, Durations, Timetable, schedule_named};
+use serde_json::json;
+
+use crate::exit::print;
+
+/// Draw the timeline of a pipeline schedule
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  meshloom schedule --schedule zero-bubble --ranks 4 --microbatches 8")]
+pub(crate) struct Args {
+    /// `gpipe`, `1f1b`, `interleaved`, `zero-bubble`, `zero-bubble-v` or `forward`
+    #[arg(long, value_name = "NAME", default_value = "1f1b")]
+    schedule: String,
+    /// The groups of devices that run the stages
+    #[arg(long, value_name = "P", default_value_t = 4)]
+    ranks: usize,
+    /// The microbatches of a step
+    #[arg(long, value_name = "M", default_value_t = 8)]
+    microbatches: usize,
+}
+
+pub(crate) fn run(args: &Args, json: bool) -> Result<()> {
+    let timetable = Timetable::new(&*schedule_named(&args.schedule)?, args.ranks, args.microbatches)?;
+    let simulation = timetable.simulate(Durations::default());
+    if json {
+        let action = |own: &Action| json!({"kind": own.kind.letter(), "stage": own.stage, "microbatch": own.microbatch});
+        let actions: Vec<Vec<_>> = timetable.actions().iter().map(|rank| rank.iter().map(action).collect()).collect();
+        return print(json!({"actions": actions, "bubble": simulation.bubble, "peak_microbatches": simulation.peak_microbatches}));
+    }
+    let held = simulation.peak_microbatches.iter().copied().fold(0.0, f64::max);
+    print(format_args!(
+        "{simulation}\nF forward, B backward, I input gradient, W weight gradient; lower case for a rank's second stage.\n\
+         The ranks wait {:.1}% of the time, and one holds the activations of up to {held} microbatches.",
+        100.0 * simulation.bubble
+    ))
+}

@@ -1,0 +1,89 @@
+//! Carries buffers between the ranks of one launch, and a rank's failure to the others.
+
+use std::collections::BTreeMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+
+use meshloom_backend::{Buffer, Client, Communicator};
+use meshloom_ir::{Literal, Type};
+use meshloom_mesh::Device;
+
+use crate::{Error, Result};
+
+/// A message's number, and the position of the devices between which it goes.
+type Label = (usize, usize);
+
+/// Within a process a send only leaves a handle here, and the receiver moves the data when it needs
+/// it. So the backend needs no buffering, and no sender waits.
+pub(super) struct Post<'a> {
+    client: &'a dyn Client,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    offered: BTreeMap<Label, Buffer>,
+    /// The first error of any rank.
+    failure: Option<Error>,
+}
+
+impl<'a> Post<'a> {
+    pub(super) fn new(client: &'a dyn Client) -> Self {
+        Self { client, state: Mutex::default(), changed: Condvar::new() }
+    }
+
+    pub(super) fn send(&self, buffer: Buffer, to: Device, label: Label) -> Result<()> {
+        if let Some(peers) = self.peers(to) {
+            return Ok(peers.send(to.process(), tag(label), self.client.get(&buffer)?.bytes().into())?);
+        }
+        self.lock().offered.insert(label, buffer);
+        self.changed.notify_all();
+        Ok(())
+    }
+
+    pub(super) fn receive(&self, ty: &Type, from: Device, to: Device, label: Label) -> Result<Buffer> {
+        if let Some(peers) = self.peers(from) {
+            let data = Literal::from_bytes(ty.clone(), &peers.receive(from.process(), tag(label))?)?;
+            return Ok(self.client.put(to, &data)?);
+        }
+        let mut state = self.lock();
+        loop {
+            if let Some(error) = &state.failure {
+                return Err(error.clone());
+            }
+            if let Some(buffer) = state.offered.remove(&label) {
+                drop(state);
+                return Ok(self.client.transfer(buffer, to)?);
+            }
+            state = self.changed.wait(state).unwrap_or_else(PoisonError::into_inner);
+        }
+    }
+
+    /// Runs a rank, and if it fails in any way, wakes the others with its error.
+    pub(super) fn guard(&self, rank: impl FnOnce() -> Result<()>) {
+        let panicked = |_| Err(meshloom_backend::Error::Run("the backend panicked".into()).into());
+        if let Err(error) = catch_unwind(AssertUnwindSafe(rank)).unwrap_or_else(panicked) {
+            self.lock().failure.get_or_insert(error);
+            self.changed.notify_all();
+        }
+    }
+
+    /// The first failure so far.
+    pub(super) fn outcome(&self) -> Result<()> {
+        self.lock().failure.clone().map_or(Ok(()), Err)
+    }
+
+    /// The way to a device of another process.
+    fn peers(&self, device: Device) -> Option<&dyn Communicator> {
+        self.client.communicator().filter(|_| device.process() != self.client.process()).map(|peers| &**peers)
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn tag((message, position): Label) -> u64 {
+    (message as u64) << 24 | position as u64
+}
