@@ -9,6 +9,9 @@ use meshloom::{Mesh, Spec};
 
 use crate::flags::{MeshFlags, SearchFlags};
 
+/// The most bytes that a program's text may have.
+const LONGEST: u64 = 4 << 30;
+
 /// The flags that lay a program out.
 pub(crate) struct Layouts<'a> {
     pub(crate) mesh: &'a MeshFlags,
@@ -20,7 +23,7 @@ pub(crate) struct Layouts<'a> {
 
 /// `devices` gives the first so many devices.
 pub(crate) fn load(path: &Path, layouts: &Layouts<'_>, devices: impl Fn(usize) -> Result<Vec<Device>>) -> Result<Computation> {
-    let text = meshloom::models::read_text(path)?;
+    let text = meshloom::models::TextReader::read_all(path, LONGEST)?;
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let mut module = meshloom::stablehlo::read(&text, &name)?;
 

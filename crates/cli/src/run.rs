@@ -68,8 +68,8 @@ pub(crate) fn run(args: &Args, json: bool) -> Result<()> {
 fn execute(args: &Args, runtime: &Runtime, computation: Computation) -> Result<Vec<Array>> {
     let inputs = inputs(args, &computation)?;
     let executable = runtime.compile(computation)?;
-    executable.check_memory(runtime)?;
-    let arrays = inputs.iter().zip(executable.input_placements()).map(|(input, placement)| input.to_array(placement));
+    meshloom::train::check_memory(runtime, &executable)?;
+    let arrays = inputs.iter().zip(executable.input_placements()).map(|(input, placement)| input.bind(runtime, placement));
     let mut debugging = Runtime::current_debugging();
     debugging.check |= args.check;
     Ok(runtime.with_debugging(debugging).run(&executable, arrays.collect::<Result<_, _>>()?)?)

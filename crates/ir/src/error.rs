@@ -12,9 +12,9 @@ pub enum Error {
         /// The line that the op came from.
         place: Source,
         /// The op's name.
-        op: String,
+        op: Box<str>,
         /// The operands' types.
-        operands: String,
+        operands: Box<str>,
         /// The rule that they break.
         problem: String,
     },

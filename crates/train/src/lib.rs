@@ -19,6 +19,7 @@
 
 mod builtin;
 pub mod data;
+mod axes;
 mod error;
 mod feed;
 mod layout;
@@ -29,6 +30,8 @@ mod resume;
 mod step;
 mod trainer;
 
+pub use axes::axis_traffic;
+pub use memory::check_memory;
 pub use error::{Error, Result};
 pub use recipe::{DataSource, ModelSource, OptimizerKind, Recipe};
 pub use report::{StepReport, Summary};

@@ -9,7 +9,7 @@ use meshloom_tensor::Tensor;
 use crate::{Error, Result};
 
 /// Refuses a step that cannot fit. Devices without memory of their own share the host's.
-pub(crate) fn check(runtime: &Runtime, step: &Executable) -> Result<()> {
+pub fn check_memory(runtime: &Runtime, step: &Executable) -> Result<()> {
     let devices = step.computation().mesh.devices().iter();
     let sharers =
         devices.filter(|device| device.process() == runtime.client().process()).count() as u64;

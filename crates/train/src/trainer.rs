@@ -58,7 +58,7 @@ impl Trainer {
         )?;
         let compile_seconds = start.elapsed().as_secs_f64();
         if let Some(executable) = executable {
-            memory::check(&runtime, &executable)?;
+            memory::check_memory(&runtime, &executable)?;
             load(&runtime, &state.tensors(), executable.input_placements())?;
         }
         let (evaluation, mesh, seconds) = (evaluation(&recipe, mesh), mesh.clone(), Vec::new());

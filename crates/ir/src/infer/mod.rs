@@ -33,8 +33,8 @@ pub fn infer(
     };
     results(op, operands, regions).and_then(within_limits).map_err(|problem| Error::Op {
         place: place.clone(),
-        op: op.name(),
-        operands: operands.iter().map(|ty| ty.to_string()).collect::<Vec<_>>().join(", "),
+        op: op.name().into(),
+        operands: operands.iter().map(|ty| ty.to_string()).collect::<Vec<_>>().join(", ").into(),
         problem,
     })
 }

@@ -60,16 +60,16 @@ impl Launcher {
             (program.aliases, program.busy_devices) = (task.aliases, lowered.mesh.size());
             programs.push((!lane.local.is_empty()).then(|| runtime.compile_program(&program, options)).transpose()?);
         }
-        let places = |port: &Port| {
+        let places = |port: &Port| -> SmallVec<[Place; 2]> {
             let on_lane = |&(lane, slot): &(usize, usize)| {
                 lanes[lane].devices().enumerate().map(move |(device, id)| (id, Place { lane, device, slot, last: true }))
             };
-            let mut places: Vec<_> = port.slots.iter().flat_map(on_lane).collect();
+            let mut places: Vec<(Device, Place)> = port.slots.iter().flat_map(on_lane).collect();
             places.sort_by_key(|place| place.0);
             places.into_iter().map(|place| place.1).collect()
         };
         let inputs = lowered.inputs.iter().map(places).collect();
-        let mut outputs: Vec<SmallVec<_>> = lowered.outputs.iter().map(places).collect();
+        let mut outputs: Vec<_> = lowered.outputs.iter().map(places).collect();
         let mut later = hashbrown::HashSet::new();
         for place in outputs.iter_mut().rev().flatten() {
             place.last = later.insert((place.lane, place.device, place.slot));
