@@ -38,10 +38,10 @@ pub fn remat_layers(body: &Graph) -> Graph {
 fn layer_from(nodes: &[Node], start: usize) -> Option<Range<usize>> {
     let layer = nodes[start].origin.layer().filter(|_| nodes[start].op != Op::Boundary)?;
     let within = |node: &Node| node.origin.layer() == Some(layer);
-    let goes_on =
-        |node: &&Node| {
- let same_stage = node.origin.stage == nodes[start].origin.stage;
- same_stage && node.op != Op::Boundary && (within(node) || node.origin.path.is_none()) };
+    let goes_on = |node: &&Node| {
+        let same_stage = node.origin.stage == nodes[start].origin.stage;
+        same_stage && node.op != Op::Boundary && (within(node) || node.origin.path.is_none())
+    };
     let reach = nodes[start..].iter().take_while(goes_on).count();
     Some(start..start + nodes[start..start + reach].iter().rposition(within)? + 1)
 }

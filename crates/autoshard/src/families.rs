@@ -20,7 +20,8 @@ pub(crate) struct Family {
 impl Family {
     /// How much longer a step takes for the ranks' waiting at its start and end.
     pub(crate) fn stretch(&self) -> f64 {
-        let turns = self.job.pipelining.microbatches * self.job.pipelining.schedule.stages_per_rank();
+        let turns =
+            self.job.pipelining.microbatches * self.job.pipelining.schedule.stages_per_rank();
         1.0 + (self.ranks - 1) as f64 / turns as f64
     }
 }
@@ -29,7 +30,8 @@ impl Family {
 ///
 /// Whatever the job already asks for is kept. Stages are tried only across slow links.
 pub(crate) fn ladders(graph: &Graph, job: &Job, reshape: bool) -> Vec<Vec<Family>> {
-    let trains = graph.any(&|node| matches!(node.op, Op::Gradient { .. } | Op::Batched { wrt: 1.., .. }));
+    let trains =
+        graph.any(&|node| matches!(node.op, Op::Gradient { .. } | Op::Batched { wrt: 1.., .. }));
     let mut batches = graph.nodes().iter().filter_map(|node| match node.op {
         Op::Batched { wrt, batch: 1.. } if wrt > 0 => Some(graph.shape(node.operands[wrt])[0]),
         _ => None,
@@ -39,12 +41,19 @@ pub(crate) fn ladders(graph: &Graph, job: &Job, reshape: bool) -> Vec<Vec<Family
     let mut ladders = Vec::new();
     for (axis, meshes) in arrangements(job, reshape, rows > 1) {
         let mesh = &meshes[0];
-        let ranks = axis.as_ref().and_then(|name| mesh.named_axis(name).ok()).map_or(1, |axis| axis.size());
+        let ranks =
+            axis.as_ref().and_then(|name| mesh.named_axis(name).ok()).map_or(1, |axis| axis.size());
         let most = rows.min(MOST_MICROBATCHES);
         // A pipeline needs many microbatches to fill it; without one they only save memory.
         let fewest = if ranks > 1 { (4 * ranks).min(most) } else { 1 };
-        let doubling = std::iter::successors(Some(fewest), |&count| Some(2 * count).filter(|&next| next <= most));
-        let counts: Vec<_> = if job.pipelining.microbatches > 1 { vec![job.pipelining.microbatches] } else { doubling.collect() };
+        let doubling = std::iter::successors(Some(fewest), |&count| {
+            Some(2 * count).filter(|&next| next <= most)
+        });
+        let counts: Vec<_> = if job.pipelining.microbatches > 1 {
+            vec![job.pipelining.microbatches]
+        } else {
+            doubling.collect()
+        };
         for &remat in remats {
             let family = |&microbatches: &usize| {
                 let mut job = job.clone();
@@ -66,10 +75,14 @@ fn arrangements(job: &Job, reshape: bool, can_pipeline: bool) -> Vec<(Option<Str
     }
     let slow = |axis| can_pipeline && target.link(&[axis]) != target.fast;
     if !reshape {
-        let staged = (0..mesh.rank()).filter(|&index| slow(mesh.axis(index))).map(|index| Some(mesh.axis_name(index).into()));
+        let staged = (0..mesh.rank())
+            .filter(|&index| slow(mesh.axis(index)))
+            .map(|index| Some(mesh.axis_name(index).into()));
         return [None].into_iter().chain(staged).map(|axis| (axis, vec![mesh.clone()])).collect();
     }
-    let divisors = |count: usize, most: usize| (1..=most.min(count)).filter(move |&size| count.is_multiple_of(size));
+    let divisors = |count: usize, most: usize| {
+        (1..=most.min(count)).filter(move |&size| count.is_multiple_of(size))
+    };
     let with_stages = |stages: usize| {
         let rest = mesh.size() / stages;
         let shape = |minor: usize| {
@@ -78,7 +91,8 @@ fn arrangements(job: &Job, reshape: bool, can_pipeline: bool) -> Vec<(Option<Str
         };
         // One axis is the mesh whose minor one has a single device.
         let shapes = divisors(rest, MOST_MINOR.min(rest / 2).max(1)).filter_map(shape);
-        let meshes = shapes.filter_map(|shape| Mesh::with_shape(mesh.devices().iter().copied(), shape).ok());
+        let meshes =
+            shapes.filter_map(|shape| Mesh::with_shape(mesh.devices().iter().copied(), shape).ok());
         ((stages > 1).then(|| "stage".into()), meshes.collect())
     };
     let islands = if can_pipeline { mesh.size().div_ceil(target.island) } else { 1 };

@@ -34,7 +34,9 @@ pub enum Error {
     #[error(transparent)]
     Lower(#[from] meshloom_pipeline::Error),
     /// Every plan needs more memory than the limit.
-    #[error("no plan fits in {limit} bytes a device; the smallest limit that works is {needed} bytes")]
+    #[error(
+        "no plan fits in {limit} bytes a device; the smallest limit that works is {needed} bytes"
+    )]
     DoesNotFit {
         /// The limit.
         limit: u64,

@@ -102,7 +102,9 @@ fn ranked(chosen: Candidate, mut others: Vec<Candidate>) -> Vec<Candidate> {
     others.sort_by_key(|own| (!own.compiled, time(own)));
     let mut all = vec![chosen];
     for other in others {
-        let key = |own: &Candidate| (own.mesh.clone(), own.stage_axis.clone(), own.microbatches, own.remat);
+        let key = |own: &Candidate| {
+            (own.mesh.clone(), own.stage_axis.clone(), own.microbatches, own.remat)
+        };
         if all.iter().all(|own| key(own) != key(&other)) {
             all.push(other);
         }
@@ -152,7 +154,10 @@ impl<'a> Search<'a> {
         let (mut memory_error, mut time_error, mut compiled) = (1.0 / MEMORY_DOUBT, 1.0, 0);
         let mut verdict = Verdict::TooLarge;
         for (place, trial) in trials.iter().enumerate() {
-            let beaten = self.best.as_ref().is_some_and(|(best, _)| trial.seconds * time_error > best.seconds * TIME_DOUBT);
+            let beaten = self
+                .best
+                .as_ref()
+                .is_some_and(|(best, _)| trial.seconds * time_error > best.seconds * TIME_DOUBT);
             if beaten || compiled == COMPILED {
                 return Ok(if beaten && place == 0 { Verdict::Settled } else { verdict });
             }
@@ -160,7 +165,10 @@ impl<'a> Search<'a> {
                 continue;
             }
             let (plan, lowered) = self.compile(family, &expanded, trial)?;
-            (memory_error, time_error) = (plan.peak_bytes as f64 / trial.bytes.max(1.0), plan.seconds / trial.seconds.max(f64::MIN_POSITIVE));
+            (memory_error, time_error) = (
+                plan.peak_bytes as f64 / trial.bytes.max(1.0),
+                plan.seconds / trial.seconds.max(f64::MIN_POSITIVE),
+            );
             compiled += 1;
             if plan.fits && place == 0 {
                 verdict = Verdict::Settled;
@@ -175,13 +183,17 @@ impl<'a> Search<'a> {
     /// For each mesh, raises the price until the plan fits with room to spare, or is too slow.
     fn score(&self, family: &Family, expanded: &Expanded) -> Result<Vec<Trial>> {
         let _span = tracing::info_span!("score").entered();
-        let to_beat = self.best.as_ref().map_or(f64::INFINITY, |(best, _)| best.seconds * TIME_DOUBT);
+        let to_beat =
+            self.best.as_ref().map_or(f64::INFINITY, |(best, _)| best.seconds * TIME_DOUBT);
         let explorer = |score: &dyn Fn(&Request) -> Score| {
             let mut trials = Vec::new();
             for mesh in &family.meshes {
                 for price in PRICES {
                     let score = score(&request(family, expanded, mesh, price)?);
-                    let (ranks, in_flight) = (family.ranks as f64, family.ranks.min(family.job.pipelining.microbatches) as f64);
+                    let (ranks, in_flight) = (
+                        family.ranks as f64,
+                        family.ranks.min(family.job.pipelining.microbatches) as f64,
+                    );
                     let seconds = score.seconds / ranks * family.stretch();
                     let bytes = (score.step_bytes + in_flight * score.microbatch_bytes) / ranks;
                     tracing::debug!(%mesh, family.job.remat, family.job.pipelining.microbatches, price, seconds, bytes);
@@ -197,12 +209,24 @@ impl<'a> Search<'a> {
         explore(expanded.graph(), &first, explorer).map_err(meshloom_pipeline::Error::from)?
     }
 
-    fn compile(&mut self, family: &Family, expanded: &Expanded, trial: &Trial) -> Result<(Candidate, Lowered)> {
-        let lowered = expanded.lower(&trial.mesh, &request(family, expanded, &trial.mesh, trial.price)?)?;
+    fn compile(
+        &mut self,
+        family: &Family,
+        expanded: &Expanded,
+        trial: &Trial,
+    ) -> Result<(Candidate, Lowered)> {
+        let lowered =
+            expanded.lower(&trial.mesh, &request(family, expanded, &trial.mesh, trial.price)?)?;
         let estimate = lowered.estimate(&family.job.request.target);
         let (seconds, peak_bytes) = (estimate.seconds, estimate.peak_bytes);
         tracing::debug!(mesh = %trial.mesh, trial.price, seconds, peak_bytes, "compiled");
-        let plan = Candidate { seconds, peak_bytes, fits: peak_bytes <= self.limit, compiled: true, ..candidate(family, trial, self.limit) };
+        let plan = Candidate {
+            seconds,
+            peak_bytes,
+            fits: peak_bytes <= self.limit,
+            compiled: true,
+            ..candidate(family, trial, self.limit)
+        };
         self.seen.push(plan.clone());
         Ok((plan, lowered))
     }

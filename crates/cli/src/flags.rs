@@ -94,7 +94,9 @@ fn size(text: &str) -> Result<u64, String> {
     let units = ["B", "KB", "MB", "GB", "TB", "", "KiB", "MiB", "GiB", "TiB"];
     let scale = units.iter().position(|own| own.eq_ignore_ascii_case(unit));
     match (number.trim().parse::<f64>(), scale) {
-        (Ok(number), Some(at)) if number >= 0.0 => Ok((number * [1000f64, 1024.0][at / 5].powi(at as i32 % 5)) as u64),
+        (Ok(number), Some(at)) if number >= 0.0 => {
+            Ok((number * [1000f64, 1024.0][at / 5].powi(at as i32 % 5)) as u64)
+        }
         _ => Err("write it like `15GiB`, `200MB` or `4096`".into()),
     }
 }

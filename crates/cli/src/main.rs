@@ -37,9 +37,9 @@ enum Command {
     Train(Box<train::Args>),
     Generate(generate::Args),
     Run(run::Args),
-Plan(Box<plan::Args>),
-Schedule(schedule::Args),
-Shards(shards::Args),
+    Plan(Box<plan::Args>),
+    Schedule(schedule::Args),
+    Shards(shards::Args),
     Backends(backends::Args),
     /// Print a completion script for a shell
     #[command(after_help = "Example:\n  source <(meshloom completions bash)")]
@@ -54,9 +54,9 @@ fn main() -> ExitCode {
         Command::Train(args) => train::run(&args, json),
         Command::Generate(args) => generate::run(&args, json),
         Command::Run(args) => run::run(&args, json),
-Command::Plan(args) => plan::run(&args, json),
-Command::Schedule(args) => schedule::run(&args, json),
-Command::Shards(args) => shards::run(&args, json),
+        Command::Plan(args) => plan::run(&args, json),
+        Command::Schedule(args) => schedule::run(&args, json),
+        Command::Shards(args) => shards::run(&args, json),
         Command::Backends(args) => backends::run(&args, json),
         Command::Completions { shell } => completions(shell),
     }))

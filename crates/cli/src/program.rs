@@ -22,21 +22,35 @@ pub(crate) struct Layouts<'a> {
 }
 
 /// `devices` gives the first so many devices.
-pub(crate) fn load(path: &Path, layouts: &Layouts<'_>, devices: impl Fn(usize) -> Result<Vec<Device>>) -> Result<Computation> {
+pub(crate) fn load(
+    path: &Path,
+    layouts: &Layouts<'_>,
+    devices: impl Fn(usize) -> Result<Vec<Device>>,
+) -> Result<Computation> {
     let text = meshloom::models::TextReader::read_all(path, LONGEST)?;
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let mut module = meshloom::stablehlo::read(&text, &name)?;
 
-    let given = layouts.mesh.mesh.clone().or_else(|| module.mesh.as_ref().map(|own| own.shape().clone()));
+    let given =
+        layouts.mesh.mesh.clone().or_else(|| module.mesh.as_ref().map(|own| own.shape().clone()));
     let count = layouts.search.devices.unwrap_or(layouts.devices);
     let shape = given.clone().map_or_else(|| MeshShape::new([("x", count)]), Ok)?;
     let devices = devices(shape.size())?;
     let mut mesh = layouts.mesh.arrange(&shape, &devices)?;
     if let Some(own) = &module.mesh {
-        ensure!(own.size() == shape.size(), "{name} is annotated for {} devices, but --mesh has {}", own.size(), shape.size());
-        let ordered: Option<Vec<_>> = own.devices().iter().map(|device| devices.get(device.id()).copied()).collect();
+        ensure!(
+            own.size() == shape.size(),
+            "{name} is annotated for {} devices, but --mesh has {}",
+            own.size(),
+            shape.size()
+        );
+        let ordered: Option<Vec<_>> =
+            own.devices().iter().map(|device| devices.get(device.id()).copied()).collect();
         if layouts.mesh.device_ids.is_none() {
-            mesh = Mesh::with_shape(ordered.context("the program's device ids are not 0 to their count")?, shape)?;
+            mesh = Mesh::with_shape(
+                ordered.context("the program's device ids are not 0 to their count")?,
+                shape,
+            )?;
         }
     }
 
@@ -48,9 +62,13 @@ pub(crate) fn load(path: &Path, layouts: &Layouts<'_>, devices: impl Fn(usize) -
         let Some(at) = names.iter().position(|own| own == target) else {
             let (inputs, outputs) = (graph.inputs().len(), graph.outputs().len());
             let hint = suggest(target, names.iter().map(String::as_str));
-            bail!("--shard names `{target}`, but `main` has {inputs} arguments and {outputs} results{hint}");
+            bail!(
+                "--shard names `{target}`, but `main` has {inputs} arguments and {outputs} results{hint}"
+            );
         };
-        *constraints[at] = spec.resolve(&mesh, constraints[at].dims.len()).with_context(|| format!("--shard {target}"))?;
+        *constraints[at] = spec
+            .resolve(&mesh, constraints[at].dims.len())
+            .with_context(|| format!("--shard {target}"))?;
     }
 
     let mut computation = Computation::new(module.graph, mesh);

@@ -14,7 +14,9 @@ use crate::program::{Layouts, load};
 
 /// Run `main` of a StableHLO program
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  meshloom run model.mlir --inputs in.safetensors --outputs out.safetensors \\\n    --mesh x=2,y=2 --shard 'arg0=(x,_)' --check")]
+#[command(
+    after_help = "Example:\n  meshloom run model.mlir --inputs in.safetensors --outputs out.safetensors \\\n    --mesh x=2,y=2 --shard 'arg0=(x,_)' --check"
+)]
 pub(crate) struct Args {
     /// StableHLO text, as JAX or PyTorch/XLA prints it
     program: PathBuf,
@@ -69,7 +71,10 @@ fn execute(args: &Args, runtime: &Runtime, computation: Computation) -> Result<V
     let inputs = inputs(args, &computation)?;
     let executable = runtime.compile(computation)?;
     meshloom::train::check_memory(runtime, &executable)?;
-    let arrays = inputs.iter().zip(executable.input_placements()).map(|(input, placement)| input.bind(runtime, placement));
+    let arrays = inputs
+        .iter()
+        .zip(executable.input_placements())
+        .map(|(input, placement)| input.bind(runtime, placement));
     let mut debugging = Runtime::current_debugging();
     debugging.check |= args.check;
     Ok(runtime.with_debugging(debugging).run(&executable, arrays.collect::<Result<_, _>>()?)?)
@@ -79,10 +84,17 @@ fn execute(args: &Args, runtime: &Runtime, computation: Computation) -> Result<V
 fn inputs(args: &Args, computation: &Computation) -> Result<Vec<Tensor>> {
     let file = args.inputs.as_deref().map(TensorFile::open).transpose()?;
     let input = |(name, ty): (&String, meshloom::ir::Type)| {
-        let file = file.as_ref().with_context(|| format!("`main` takes `{name}` of {ty}, but there is no --inputs"))?;
+        let file = file
+            .as_ref()
+            .with_context(|| format!("`main` takes `{name}` of {ty}, but there is no --inputs"))?;
         let given = file.ty(name)?;
         ensure!(*given == ty, "`{name}` is {given}, but `main` takes {ty}");
         Ok(file.tensor(name, ty.dtype)?)
     };
-    computation.names.iter().zip(computation.graph.types(computation.graph.inputs())).map(input).collect()
+    computation
+        .names
+        .iter()
+        .zip(computation.graph.types(computation.graph.inputs()))
+        .map(input)
+        .collect()
 }

@@ -8,7 +8,9 @@ use crate::exit::print;
 
 /// Draw the timeline of a pipeline schedule
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  meshloom schedule --schedule zero-bubble --ranks 4 --microbatches 8")]
+#[command(
+    after_help = "Example:\n  meshloom schedule --schedule zero-bubble --ranks 4 --microbatches 8"
+)]
 pub(crate) struct Args {
     /// `gpipe`, `1f1b`, `interleaved`, `zero-bubble`, `zero-bubble-v` or `forward`
     #[arg(long, value_name = "NAME", default_value = "1f1b")]
@@ -22,12 +24,16 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: &Args, json: bool) -> Result<()> {
-    let timetable = Timetable::new(&*schedule_named(&args.schedule)?, args.ranks, args.microbatches)?;
+    let timetable =
+        Timetable::new(&*schedule_named(&args.schedule)?, args.ranks, args.microbatches)?;
     let simulation = timetable.simulate(Durations::default());
     if json {
         let action = |own: &Action| json!({"kind": own.kind.letter(), "stage": own.stage, "microbatch": own.microbatch});
-        let actions: Vec<Vec<_>> = timetable.actions().iter().map(|rank| rank.iter().map(action).collect()).collect();
-        return print(json!({"actions": actions, "bubble": simulation.bubble, "peak_microbatches": simulation.peak_microbatches}));
+        let actions: Vec<Vec<_>> =
+            timetable.actions().iter().map(|rank| rank.iter().map(action).collect()).collect();
+        return print(
+            json!({"actions": actions, "bubble": simulation.bubble, "peak_microbatches": simulation.peak_microbatches}),
+        );
     }
     let held = simulation.peak_microbatches.iter().copied().fold(0.0, f64::max);
     print(format_args!(

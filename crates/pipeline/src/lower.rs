@@ -41,7 +41,9 @@ impl Pipelining {
     /// How a placement on the whole mesh, or on one rank's part of it, splits a tensor, in terms of
     /// the whole mesh.
     pub fn sharding_of(&self, placement: &Placement, mesh: &Mesh) -> Option<Sharding> {
-        placement.on(mesh).or_else(|| StageMesh::new(mesh, Some(self.axis.as_deref()?)).ok()?.lift(placement))
+        placement
+            .on(mesh)
+            .or_else(|| StageMesh::new(mesh, Some(self.axis.as_deref()?)).ok()?.lift(placement))
     }
 
     fn key(&self) -> (&Option<String>, usize, &str, &[String]) {

@@ -91,9 +91,9 @@ pub enum Step {
     /// Waits for a `Send`.
     Receive {
         /// The slot that gets the buffers.
- slot: usize,
- /// Their type.
- ty: Type,
+        slot: usize,
+        /// Their type.
+        ty: Type,
         /// The other rank.
         from: usize,
         /// The `Send`'s number.

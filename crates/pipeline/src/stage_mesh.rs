@@ -41,8 +41,18 @@ impl<'a> StageMesh<'a> {
     pub(crate) fn lift(&self, placement: &Placement) -> Option<Sharding> {
         let local = (0..self.ranks()).find_map(|rank| placement.on(&self.of_rank(rank)))?;
         let border = [Axis::new(self.axis.stride(), 1)];
-        let further = |own: Axis| Axis::new(own.stride() * if own.stride() >= self.axis.stride() { self.ranks() } else { 1 }, own.size());
-        Some(Sharding::new(local.dims.iter().map(|axes| axes.iter().flat_map(|own| own.pieces(&border)).map(further).collect())))
+        let further = |own: Axis| {
+            Axis::new(
+                own.stride() * if own.stride() >= self.axis.stride() { self.ranks() } else { 1 },
+                own.size(),
+            )
+        };
+        Some(Sharding::new(
+            local
+                .dims
+                .iter()
+                .map(|axes| axes.iter().flat_map(|own| own.pieces(&border)).map(further).collect()),
+        ))
     }
 
     /// Restates every axis that the graph names.

@@ -2,7 +2,6 @@
 
 use meshloom_ir::{DType, Graph, Literal, Op, Value};
 
-
 use crate::{Array, Computation, DataSource, Debugging, Error, Result, Runtime};
 
 /// Fails if any replica of an output differs, and then names the first op that does.

@@ -19,8 +19,8 @@ pub struct Computation {
     pub names: Vec<String>,
     /// For each input, what is fixed of its layout.
     pub inputs: Vec<Constraint>,
-/// The same for each output.
-pub outputs: Vec<Constraint>,
+    /// The same for each output.
+    pub outputs: Vec<Constraint>,
     /// Pairs of an input and the output that replaces it, in the same layout and perhaps in place.
     pub aliases: Vec<(usize, usize)>,
     /// What else the compiler is told.
@@ -50,10 +50,20 @@ pub struct CompileOptions {
 impl Computation {
     /// `graph` on `mesh`, with the layout of every input left to the compiler.
     pub fn new(graph: Graph, mesh: Mesh) -> Self {
-        let open = |values: &[_]| values.iter().map(|&x| Constraint::open(graph.ty(x).rank())).collect::<Vec<_>>();
-let (inputs, outputs) = (open(graph.inputs()), open(graph.outputs()));
+        let open = |values: &[_]| {
+            values.iter().map(|&x| Constraint::open(graph.ty(x).rank())).collect::<Vec<_>>()
+        };
+        let (inputs, outputs) = (open(graph.inputs()), open(graph.outputs()));
         let names = (0..inputs.len()).map(|index| format!("arg{index}")).collect();
-        Self { graph, mesh, names, inputs, outputs, aliases: Vec::new(), options: CompileOptions::default() }
+        Self {
+            graph,
+            mesh,
+            names,
+            inputs,
+            outputs,
+            aliases: Vec::new(),
+            options: CompileOptions::default(),
+        }
     }
 
     /// The mesh on which to combine tensors in these placements: the largest, and of those the

@@ -24,7 +24,9 @@ pub enum Error {
     Search(#[from] meshloom_autoshard::Error),
     #[error("the step needs {needed} bytes on a device, and the memory limit is {limit}")]
     OverMemoryLimit { needed: u64, limit: u64 },
-    #[error("a device would send {sent} bytes, and the budget is {budget}; the most goes to {worst}")]
+    #[error(
+        "a device would send {sent} bytes, and the budget is {budget}; the most goes to {worst}"
+    )]
     OverTrafficBudget { sent: u64, budget: u64, worst: String },
     #[error(transparent)]
     Backend(#[from] meshloom_backend::Error),

@@ -39,7 +39,10 @@ impl Executable {
         let (lowered, estimate, _) = lower(&computation, &runtime.client().target())?;
         let inputs = lowered.inputs.iter().map(|port| port.placement.clone()).collect();
         let types = computation.graph.types(computation.graph.outputs()).into_iter();
-        let outputs = types.zip(&lowered.outputs).map(|(ty, port)| Kind::new(runtime, ty, port.placement.clone())).collect();
+        let outputs = types
+            .zip(&lowered.outputs)
+            .map(|(ty, port)| Kind::new(runtime, ty, port.placement.clone()))
+            .collect();
         let launcher = Launcher::new(runtime, lowered, &computation.options)?;
         Ok(Self { computation, inputs, outputs, launcher, peak_bytes: estimate.peak_bytes })
     }
@@ -64,8 +67,15 @@ impl Executable {
 
     /// The inputs have been checked. Their buffers are donated if nothing else holds them.
     pub(crate) fn launch(&self, runtime: &Runtime, inputs: Vec<Array>) -> Result<Vec<Array>> {
-        let outputs = self.launcher.launch(runtime.client(), inputs.into_iter().map(|array| array.buffers))?;
-        Ok(self.outputs.iter().zip(outputs).map(|(kind, buffers)| Array { kind: kind.clone(), buffers }).collect())
+        let outputs = self
+            .launcher
+            .launch(runtime.client(), inputs.into_iter().map(|array| array.buffers))?;
+        Ok(self
+            .outputs
+            .iter()
+            .zip(outputs)
+            .map(|(kind, buffers)| Array { kind: kind.clone(), buffers })
+            .collect())
     }
 }
 

@@ -21,6 +21,10 @@ pub struct Score {
 /// Calls `explorer` with a function that scores requests. They may differ from `request` in the
 /// shape of their mesh, their target and their freedom. Repeated layers are solved once, so a score
 /// takes about as long for any number of them.
-pub fn explore<T>(graph: &Graph, request: &Request, explorer: impl FnOnce(&dyn Fn(&Request) -> Score) -> T) -> Result<T> {
+pub fn explore<T>(
+    graph: &Graph,
+    request: &Request,
+    explorer: impl FnOnce(&dyn Fn(&Request) -> Score) -> T,
+) -> Result<T> {
     Ok(search::with_scorer(&prepare(graph, request)?, request, explorer))
 }

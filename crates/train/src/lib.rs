@@ -17,9 +17,9 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod axes;
 mod builtin;
 pub mod data;
-mod axes;
 mod error;
 mod feed;
 mod layout;
@@ -31,8 +31,8 @@ mod step;
 mod trainer;
 
 pub use axes::axis_traffic;
-pub use memory::check_memory;
 pub use error::{Error, Result};
+pub use memory::check_memory;
 pub use recipe::{DataSource, ModelSource, OptimizerKind, Recipe};
 pub use report::{StepReport, Summary};
 pub use step::capture_step;

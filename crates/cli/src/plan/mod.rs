@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use meshloom::backend::{Program, compile_for};
 use meshloom::mesh::{Device, MeshShape, Target};
@@ -22,8 +22,10 @@ const PARAMETERS: &str = "model.";
 
 /// Show the layouts, collectives and memory of a program or a training step, without running it
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  meshloom plan model.mlir --mesh x=2,y=2 --shard 'arg0=(x,_)'\n  \
-    meshloom plan --model HuggingFaceTB/SmolLM2-135M --target tpu:v5e:2x4 --auto --html plan.html")]
+#[command(
+    after_help = "Examples:\n  meshloom plan model.mlir --mesh x=2,y=2 --shard 'arg0=(x,_)'\n  \
+    meshloom plan --model HuggingFaceTB/SmolLM2-135M --target tpu:v5e:2x4 --auto --html plan.html"
+)]
 pub(crate) struct Args {
     /// StableHLO text; without it, the training step of --model
     #[arg(conflicts_with = "model")]
@@ -70,12 +72,19 @@ pub(crate) fn run(args: &Args, json: bool) -> Result<()> {
     let mut text = plan.to_string();
     if !plan.candidates.is_empty() && args.program.is_none() {
         text += &format!("\nTo keep these layouts:\n  --mesh {}", plan.lowered.mesh.shape());
-        text.extend(plan.rules(PARAMETERS).iter().map(|(pattern, spec)| format!(" \\\n  --shard '{pattern}={spec}'")));
+        text.extend(
+            plan.rules(PARAMETERS)
+                .iter()
+                .map(|(pattern, spec)| format!(" \\\n  --shard '{pattern}={spec}'")),
+        );
         text.push('\n');
     }
     if let Some((bytes, seconds)) = compiled {
-        let (theirs, ours) = (human_bytes(bytes as f64), human_bytes(plan.estimate.peak_bytes as f64));
-        text += &format!("\nCompiled in {seconds:.0} s: {theirs} a device, beside an estimate of {ours}\n");
+        let (theirs, ours) =
+            (human_bytes(bytes as f64), human_bytes(plan.estimate.peak_bytes as f64));
+        text += &format!(
+            "\nCompiled in {seconds:.0} s: {theirs} a device, beside an estimate of {ours}\n"
+        );
     }
     print(text)
 }
@@ -87,23 +96,37 @@ fn computation(args: &Args, target: &Target) -> Result<Computation> {
         Ok(Vec::from_iter((0..count).map(|id| Device::new("cpu", id))))
     };
     let Some(path) = &args.program else {
-        let (mut recipe, count) = (args.step.recipe()?, args.search.devices.or(target.devices).unwrap_or(2));
+        let (mut recipe, count) =
+            (args.step.recipe()?, args.search.devices.or(target.devices).unwrap_or(2));
         let shape = args.mesh.mesh.clone().map_or_else(|| MeshShape::new([("fsdp", count)]), Ok)?;
         let shape = target.arrange(&shape, meshloom::train::axis_traffic)?;
         args.search.apply(&mut recipe.compiler, args.mesh.mesh.is_some());
-        let mut step = meshloom::train::capture_step(&recipe, &args.mesh.arrange(&shape, &devices(shape.size())?)?)?;
+        let mut step = meshloom::train::capture_step(
+            &recipe,
+            &args.mesh.arrange(&shape, &devices(shape.size())?)?,
+        )?;
         step.names.iter_mut().for_each(|name| *name = name.trim_start_matches("state.").into());
         return Ok(step);
     };
     let count = target.devices.unwrap_or(if args.search.auto { 2 } else { 1 });
-    load(path, &Layouts { mesh: &args.mesh, shard: &args.step.shard, search: &args.search, devices: count }, devices)
+    load(
+        path,
+        &Layouts {
+            mesh: &args.mesh,
+            shard: &args.step.shard,
+            search: &args.search,
+            devices: count,
+        },
+        devices,
+    )
 }
 
 /// The most bytes that the vendor's compiler needs for any of the programs, and the seconds it took.
 fn compile(args: &Args, plan: &Plan) -> Result<(u64, f64)> {
     let (start, options) = (Instant::now(), args.backend.settings()?.client);
     let peak = |task: &Task| {
-        let mut program = Program::new(task.graph.clone(), plan.lowered.ranks[task.rank].mesh.devices().to_vec());
+        let mut program =
+            Program::new(task.graph.clone(), plan.lowered.ranks[task.rank].mesh.devices().to_vec());
         program.aliases.clone_from(&task.aliases);
         compile_for(&plan.target, &program, &options)
     };
@@ -116,11 +139,14 @@ fn emit(lowered: &Lowered, form: Form) -> Result<String> {
     let mut text = String::new();
     for task in &lowered.tasks {
         if lowered.tasks.len() > 1 {
-            let part = task.part.map_or("once a step".into(), |(stage, kind)| format!("stage {stage}, {}", kind.letter()));
+            let part = task.part.map_or("once a step".into(), |(stage, kind)| {
+                format!("stage {stage}, {}", kind.letter())
+            });
             text += &format!("// ----- rank {}, {part}\n", task.rank);
         }
         let mut options = WriteOptions::default();
-        (options.devices, options.aliases) = (lowered.ranks[task.rank].mesh.size(), task.aliases.clone());
+        (options.devices, options.aliases) =
+            (lowered.ranks[task.rank].mesh.size(), task.aliases.clone());
         text += &match form {
             Form::Ir => format!("{:#}", task.graph),
             Form::Stablehlo => write(&task.graph, &options)?,

@@ -76,7 +76,7 @@ impl<'a> Assignment<'a> {
 struct Classes {
     /// It follows from constants and scalar inputs.
     free: Vec<bool>,
-    
+
     /// For each node, whether it is cheaper to repeat than to pass between tasks.
     repeated: Vec<bool>,
 }
@@ -87,7 +87,7 @@ impl Classes {
             (vec![false; graph.value_count()], vec![false; graph.value_count()]);
         graph.inputs().iter().for_each(|&input| free[input.index()] = graph.ty(input).rank() == 0);
         // `looped` values differ from one microbatch to the next.
- let mut repeated = Vec::new();
+        let mut repeated = Vec::new();
         for node in graph.nodes() {
             let mut bound = node.operands.iter().filter(|x| !free[x.index()]);
             let local = node.regions.is_empty()

@@ -113,7 +113,7 @@ impl<'a> Sequencer<'a> {
             let theirs = self.ranks[source].slot(item);
             self.ranks[source].wanted.entry(theirs).or_default().push((rank, self.messages));
             let (ty, message) = (self.graph.ty(item.0).clone(), self.messages);
- self.ranks[rank].steps.push(Step::Receive { slot, ty, from: source, message });
+            self.ranks[rank].steps.push(Step::Receive { slot, ty, from: source, message });
             self.messages += 1;
         }
         slot

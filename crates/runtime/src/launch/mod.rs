@@ -48,9 +48,14 @@ struct Place {
 type Slots = Vec<Vec<Option<Buffer>>>;
 
 impl Launcher {
-    pub(crate) fn new(runtime: &Runtime, lowered: Lowered, options: &CompileOptions) -> Result<Self> {
+    pub(crate) fn new(
+        runtime: &Runtime,
+        lowered: Lowered,
+        options: &CompileOptions,
+    ) -> Result<Self> {
         let client = runtime.client();
-        let microbatches = lowered.timetable.as_ref().map_or(0, |timetable| timetable.microbatches());
+        let microbatches =
+            lowered.timetable.as_ref().map_or(0, |timetable| timetable.microbatches());
         let lanes = lowered.ranks.into_iter().map(|rank| Lane::new(client, rank, microbatches));
         let lanes: Vec<_> = lanes.collect::<Result<_>>()?;
         let mut programs = Vec::new();
@@ -58,11 +63,18 @@ impl Launcher {
             let lane = &lanes[task.rank];
             let mut program = Program::new(task.graph, lane.rank.mesh.devices().to_vec());
             (program.aliases, program.busy_devices) = (task.aliases, lowered.mesh.size());
-            programs.push((!lane.local.is_empty()).then(|| runtime.compile_program(&program, options)).transpose()?);
+            programs.push(
+                (!lane.local.is_empty())
+                    .then(|| runtime.compile_program(&program, options))
+                    .transpose()?,
+            );
         }
         let places = |port: &Port| -> SmallVec<[Place; 2]> {
             let on_lane = |&(lane, slot): &(usize, usize)| {
-                lanes[lane].devices().enumerate().map(move |(device, id)| (id, Place { lane, device, slot, last: true }))
+                lanes[lane]
+                    .devices()
+                    .enumerate()
+                    .map(move |(device, id)| (id, Place { lane, device, slot, last: true }))
             };
             let mut places: Vec<(Device, Place)> = port.slots.iter().flat_map(on_lane).collect();
             places.sort_by_key(|place| place.0);
@@ -77,8 +89,16 @@ impl Launcher {
         Ok(Self { programs, lanes, inputs, outputs })
     }
 
-    pub(crate) fn launch(&self, client: &dyn Client, inputs: impl Iterator<Item = Buffers>) -> Result<impl Iterator<Item = Buffers>> {
-        let mut slots: Vec<Slots> = self.lanes.iter().map(|lane| vec![vec![None; lane.rank.slots]; lane.local.len()]).collect();
+    pub(crate) fn launch(
+        &self,
+        client: &dyn Client,
+        inputs: impl Iterator<Item = Buffers>,
+    ) -> Result<impl Iterator<Item = Buffers>> {
+        let mut slots: Vec<Slots> = self
+            .lanes
+            .iter()
+            .map(|lane| vec![vec![None; lane.rank.slots]; lane.local.len()])
+            .collect();
         for (buffers, places) in inputs.zip(&self.inputs) {
             for (buffer, place) in buffers.into_iter().zip(places) {
                 slots[place.lane][place.device][place.slot] = Some(buffer);
@@ -86,29 +106,34 @@ impl Launcher {
         }
         let post = Post::new(client);
         let work = |(lane, slots): (&Lane, &mut Slots)| post.guard(|| self.run(lane, slots, &post));
-        let mut busy = self.lanes.iter().zip(&mut slots).filter(|(lane, _)| !lane.local.is_empty()).peekable();
+        let mut busy =
+            self.lanes.iter().zip(&mut slots).filter(|(lane, _)| !lane.local.is_empty()).peekable();
         match (busy.next(), busy.peek()) {
             (first, None) => first.into_iter().for_each(work),
             (first, Some(_)) => std::thread::scope(|scope| {
                 let span = tracing::Span::current();
-                busy.map(|lane| (lane, span.clone())).for_each(|(lane, span)| _ = scope.spawn(move || span.in_scope(|| work(lane))));
+                busy.map(|lane| (lane, span.clone()))
+                    .for_each(|(lane, span)| _ = scope.spawn(move || span.in_scope(|| work(lane))));
                 first.into_iter().for_each(work);
             }),
         }
         post.outcome()?;
         Ok(self.outputs.iter().map(move |places| {
-            let read = |place: &Place| read(&mut slots[place.lane][place.device][place.slot], place.last);
+            let read =
+                |place: &Place| read(&mut slots[place.lane][place.device][place.slot], place.last);
             places.iter().filter_map(read).collect()
         }))
     }
 
     fn run(&self, lane: &Lane, slots: &mut Slots, post: &Post<'_>) -> Result<()> {
-        let fetch = |slots: &mut [Option<Buffer>], device: usize, argument: Argument| match argument {
+        let fetch = |slots: &mut [Option<Buffer>], device: usize, argument: Argument| match argument
+        {
             Argument::Keep(slot) => read(&mut slots[slot], false),
             Argument::Take(slot) => read(&mut slots[slot], true),
             Argument::Microbatch(number) => Some(lane.numbers[device][number].clone()),
         };
-        let device_of = |rank: usize, position: usize| self.lanes[rank].rank.mesh.devices()[position];
+        let device_of =
+            |rank: usize, position: usize| self.lanes[rank].rank.mesh.devices()[position];
         for step in &lane.rank.steps {
             match step {
                 Step::Run { task, arguments, results } => {
@@ -116,24 +141,37 @@ impl Launcher {
                     let Some(program) = &self.programs[*task] else { continue };
                     let list = |(device, own): (usize, &mut Vec<_>)| {
                         let mut list = Vec::with_capacity(arguments.len());
-                        list.extend(arguments.iter().filter_map(|&argument| fetch(own, device, argument)));
+                        list.extend(
+                            arguments.iter().filter_map(|&argument| fetch(own, device, argument)),
+                        );
                         list
                     };
                     let made = program.run(slots.iter_mut().enumerate().map(list).collect())?;
                     for (own, made) in slots.iter_mut().zip(made) {
-                        results.iter().zip(made).for_each(|(&slot, buffer)| own[slot] = Some(buffer));
+                        results
+                            .iter()
+                            .zip(made)
+                            .for_each(|(&slot, buffer)| own[slot] = Some(buffer));
                     }
                 }
                 Step::Send { argument, to, message } => {
-                    for (device, (own, &position)) in slots.iter_mut().zip(&lane.local).enumerate() {
+                    for (device, (own, &position)) in slots.iter_mut().zip(&lane.local).enumerate()
+                    {
                         if let Some(buffer) = fetch(own, device, *argument) {
                             post.send(buffer, device_of(*to, position), (*message, position))?;
                         }
                     }
                 }
                 Step::Receive { slot, ty, from, message } => {
-                    for ((own, &position), device) in slots.iter_mut().zip(&lane.local).zip(lane.devices()) {
-                        own[*slot] = Some(post.receive(ty, device_of(*from, position), device, (*message, position))?);
+                    for ((own, &position), device) in
+                        slots.iter_mut().zip(&lane.local).zip(lane.devices())
+                    {
+                        own[*slot] = Some(post.receive(
+                            ty,
+                            device_of(*from, position),
+                            device,
+                            (*message, position),
+                        )?);
                     }
                 }
             }
@@ -144,9 +182,18 @@ impl Launcher {
 
 impl Lane {
     fn new(client: &dyn Client, rank: Rank, microbatches: usize) -> Result<Self> {
-        let is_local = |&position: &usize| rank.mesh.devices()[position].process() == client.process();
-        let mut lane = Self { local: (0..rank.mesh.size()).filter(is_local).collect(), rank, numbers: Vec::new() };
-        let numbers = |device| (0..microbatches).map(|number| client.put(device, &Literal::scalar(DType::I32, number))).collect();
+        let is_local =
+            |&position: &usize| rank.mesh.devices()[position].process() == client.process();
+        let mut lane = Self {
+            local: (0..rank.mesh.size()).filter(is_local).collect(),
+            rank,
+            numbers: Vec::new(),
+        };
+        let numbers = |device| {
+            (0..microbatches)
+                .map(|number| client.put(device, &Literal::scalar(DType::I32, number)))
+                .collect()
+        };
         lane.numbers = lane.devices().map(numbers).collect::<Result<_, _>>()?;
         Ok(lane)
     }

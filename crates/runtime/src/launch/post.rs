@@ -35,16 +35,27 @@ impl<'a> Post<'a> {
 
     pub(super) fn send(&self, buffer: Buffer, to: Device, label: Label) -> Result<()> {
         if let Some(peers) = self.peers(to) {
-            return Ok(peers.send(to.process(), tag(label), self.client.get(&buffer)?.bytes().into())?);
+            return Ok(peers.send(
+                to.process(),
+                tag(label),
+                self.client.get(&buffer)?.bytes().into(),
+            )?);
         }
         self.lock().offered.insert(label, buffer);
         self.changed.notify_all();
         Ok(())
     }
 
-    pub(super) fn receive(&self, ty: &Type, from: Device, to: Device, label: Label) -> Result<Buffer> {
+    pub(super) fn receive(
+        &self,
+        ty: &Type,
+        from: Device,
+        to: Device,
+        label: Label,
+    ) -> Result<Buffer> {
         if let Some(peers) = self.peers(from) {
-            let data = Literal::from_bytes(ty.clone(), &peers.receive(from.process(), tag(label))?)?;
+            let data =
+                Literal::from_bytes(ty.clone(), &peers.receive(from.process(), tag(label))?)?;
             return Ok(self.client.put(to, &data)?);
         }
         let mut state = self.lock();
@@ -76,7 +87,10 @@ impl<'a> Post<'a> {
 
     /// The way to a device of another process.
     fn peers(&self, device: Device) -> Option<&dyn Communicator> {
-        self.client.communicator().filter(|_| device.process() != self.client.process()).map(|peers| &**peers)
+        self.client
+            .communicator()
+            .filter(|_| device.process() != self.client.process())
+            .map(|peers| &**peers)
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {

@@ -85,32 +85,55 @@ impl Plan {
             shard_bytes: port.shard_bytes,
             rank: (port.slots.len() < lowered.ranks.len()).then(|| port.slots[0].0),
         };
-        let inputs = (0..lowered.inputs.len()).map(|at| tensor(computation.names[at].clone(), graph.inputs()[at], &lowered.inputs[at]));
-        let is_new = |at: &usize| computation.aliases.iter().all(|pair| pair.1 != *at);
-        let outputs = (0..lowered.outputs.len()).filter(is_new).map(|at| tensor(format!("out{at}"), graph.outputs()[at], &lowered.outputs[at]));
-        let collectives = estimate.collectives.iter().map(|&(ref transfer, runs)| PlannedCollective {
-            kind: transfer.kind.clone(),
-            axes: lowered.ranks[0].mesh.axis_names(&transfer.axes),
-            runs,
-            bytes: transfer.bytes * runs as f64,
-            seconds: transfer.seconds * runs as f64,
-            source: transfer.origin.source.to_string(),
-            reason: transfer.origin.reason.as_deref().unwrap_or("a manual region asks for it").into(),
+        let inputs = (0..lowered.inputs.len()).map(|at| {
+            tensor(computation.names[at].clone(), graph.inputs()[at], &lowered.inputs[at])
         });
+        let is_new = |at: &usize| computation.aliases.iter().all(|pair| pair.1 != *at);
+        let outputs = (0..lowered.outputs.len())
+            .filter(is_new)
+            .map(|at| tensor(format!("out{at}"), graph.outputs()[at], &lowered.outputs[at]));
+        let collectives =
+            estimate.collectives.iter().map(|&(ref transfer, runs)| PlannedCollective {
+                kind: transfer.kind.clone(),
+                axes: lowered.ranks[0].mesh.axis_names(&transfer.axes),
+                runs,
+                bytes: transfer.bytes * runs as f64,
+                seconds: transfer.seconds * runs as f64,
+                source: transfer.origin.source.to_string(),
+                reason: transfer
+                    .origin
+                    .reason
+                    .as_deref()
+                    .unwrap_or("a manual region asks for it")
+                    .into(),
+            });
         let (tensors, collectives) = (inputs.chain(outputs).collect(), collectives.collect());
         let planning_seconds = start.elapsed().as_secs_f64();
-        Ok(Self { target: target.clone(), lowered, estimate, tensors, collectives, candidates, planning_seconds })
+        Ok(Self {
+            target: target.clone(),
+            lowered,
+            estimate,
+            tensors,
+            collectives,
+            candidates,
+            planning_seconds,
+        })
     }
 
     /// The tensors, with those of repeated layers that are laid out alike under one pattern, such as
     /// `layers.*.up.weight`.
     pub fn tensor_groups(&self) -> Vec<(String, Vec<&PlannedTensor>)> {
-        let alike = |own: &[&PlannedTensor]| own.iter().all(|t| (&t.ty, t.placement.sharding()) == (&own[0].ty, own[0].placement.sharding()));
+        let alike = |own: &[&PlannedTensor]| {
+            own.iter().all(|t| {
+                (&t.ty, t.placement.sharding()) == (&own[0].ty, own[0].placement.sharding())
+            })
+        };
         let mut groups = Vec::new();
         for members in grouped(&self.tensors, |tensor| Origin::pattern(&tensor.name)) {
             match members.len() > 1 && alike(&members) {
                 true => groups.push((Origin::pattern(&members[0].name).into(), members)),
-                false => groups.extend(members.into_iter().map(|tensor| (tensor.name.clone(), vec![tensor]))),
+                false => groups
+                    .extend(members.into_iter().map(|tensor| (tensor.name.clone(), vec![tensor]))),
             }
         }
         groups
@@ -118,7 +141,9 @@ impl Plan {
 
     /// The layouts of the tensors whose names start with `prefix`, as rules for what follows it.
     pub fn rules(&self, prefix: &str) -> Vec<(String, Spec)> {
-        let rule = |(name, members): (String, Vec<&PlannedTensor>)| Some((name.strip_prefix(prefix)?.into(), members[0].placement.spec()));
+        let rule = |(name, members): (String, Vec<&PlannedTensor>)| {
+            Some((name.strip_prefix(prefix)?.into(), members[0].placement.spec()))
+        };
         self.tensor_groups().into_iter().filter_map(rule).collect()
     }
 
@@ -130,7 +155,8 @@ impl Plan {
             seconds: members.iter().map(|own| own.seconds).sum(),
             ..members[0].clone()
         };
-        let groups = grouped(&self.collectives, |own| (&own.kind, &own.axes, &own.source, &own.reason));
+        let groups =
+            grouped(&self.collectives, |own| (&own.kind, &own.axes, &own.source, &own.reason));
         let mut totals: Vec<_> = groups.into_iter().map(total).collect();
         totals.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
         totals
@@ -138,7 +164,10 @@ impl Plan {
 }
 
 /// The items with equal keys together, in the order in which each key first comes.
-fn grouped<'a, T, K: Eq + std::hash::Hash>(items: &'a [T], key: impl Fn(&'a T) -> K) -> Vec<Vec<&'a T>> {
+fn grouped<'a, T, K: Eq + std::hash::Hash>(
+    items: &'a [T],
+    key: impl Fn(&'a T) -> K,
+) -> Vec<Vec<&'a T>> {
     let (mut groups, mut places) = (Vec::new(), HashMap::new());
     for item in items {
         let next = groups.len();

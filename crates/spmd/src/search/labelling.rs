@@ -97,16 +97,27 @@ impl<'a> Labelling<'a> {
     /// Adds up the labelling, without the price of memory.
     pub(super) fn score(mut self) -> Score {
         let (problem, mut score) = (self.problem, Score::default());
-        score.seconds = (0..problem.sites.len()).map(|site| self.running(site, &self.labels[site])).sum();
+        score.seconds =
+            (0..problem.sites.len()).map(|site| self.running(site, &self.labels[site])).sum();
         for (index, link) in problem.links.iter().enumerate() {
-            let (maker, from) = (&problem.sites[link.site], self.labels[link.site].results[link.result]);
+            let (maker, from) =
+                (&problem.sites[link.site], self.labels[link.site].results[link.result]);
             let settled_once = !self.sharding(from).pending.is_empty();
-            let demand = |own: &Use| (self.labels[own.site].operands[own.operand], own.backward && !settled_once, own.weight as u64);
+            let demand = |own: &Use| {
+                (
+                    self.labels[own.site].operands[own.operand],
+                    own.backward && !settled_once,
+                    own.weight as u64,
+                )
+            };
             for (to, _, weight) in link.uses.iter().map(demand).collect::<BTreeSet<_>>() {
                 score.seconds += link.count * weight as f64 * self.reshard(index, from, to);
             }
-            let per_microbatch = maker.node.is_some_and(|(_, node)| node.origin.stage.is_some() && node.op != Op::Accumulate);
-            let total = if per_microbatch { &mut score.microbatch_bytes } else { &mut score.step_bytes };
+            let per_microbatch = maker
+                .node
+                .is_some_and(|(_, node)| node.origin.stage.is_some() && node.op != Op::Accumulate);
+            let total =
+                if per_microbatch { &mut score.microbatch_bytes } else { &mut score.step_bytes };
             *total += held_bytes(maker, link, self.sharding(from));
         }
         score
@@ -193,10 +204,16 @@ impl<'a> Labelling<'a> {
         let link = &self.problem.links[link];
         // Keeping a gathered weight for the backward pass must cost more than gathering it again.
         let runs = link.uses.iter().map(|reader| reader.weight).fold(0.0, f64::max);
-        let regather = if link.copy_of_input { 1.5 * runs / self.prices.target.slow.bandwidth } else { 0.0 };
+        let regather =
+            if link.copy_of_input { 1.5 * runs / self.prices.target.slow.bandwidth } else { 0.0 };
         // Like a view, a relay counts a little, so that it follows its neighbours.
-        let following = if site.node.is_none() { link.count * shard_bytes(link.ty, sharding) / 64.0 } else { 0.0 };
-        held_bytes(site, link, sharding) * (self.memory_price + regather) + self.prices.memory(following)
+        let following = if site.node.is_none() {
+            link.count * shard_bytes(link.ty, sharding) / 64.0
+        } else {
+            0.0
+        };
+        held_bytes(site, link, sharding) * (self.memory_price + regather)
+            + self.prices.memory(following)
     }
 
     /// The bytes that a device fetches from its neighbours along a factor.

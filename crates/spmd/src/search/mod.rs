@@ -75,7 +75,11 @@ impl<'g> Solution<'g> {
 
 /// Builds the problem once, and gives `explorer` a function that solves it for other requests with
 /// the same constraints.
-pub(crate) fn with_scorer<T>(graph: &Graph, request: &Request, explorer: impl FnOnce(&dyn Fn(&Request) -> Score) -> T) -> T {
+pub(crate) fn with_scorer<T>(
+    graph: &Graph,
+    request: &Request,
+    explorer: impl FnOnce(&dyn Fn(&Request) -> Score) -> T,
+) -> T {
     let (folded, _) = fold::fold(&Problem::new(graph, request).0);
     explorer(&|request| solve(&folded, request).score())
 }
