@@ -1,0 +1,56 @@
+//! Executables on disk. A new runtime stands for a new process.
+
+use std::fs;
+use std::path::Path;
+
+use meshloom::nn::{Linear, Sgd};
+use meshloom::prelude::*;
+
+use crate::support::*;
+
+/// Takes one training step, and says whether its executable came from the folder.
+fn step_hits(folder: &Path, client: Altered, options: CaptureOptions) -> bool {
+    client.start(settings(&[("MESHLOOM_CACHE_DIR", folder.to_str().unwrap())]));
+    let step = compile_mut(|layer: &mut Linear, x: &Tensor| {
+        let (_, gradients) = value_and_grad(layer, |layer| layer.forward(x).sum(..));
+        Sgd::new(0.5).update(layer, &gradients);
+    });
+    let mut layer = Linear::from_weights(Tensor::ones([1, 2]), None);
+    step.with(options)
+        .call(&mut layer, &iota([2, 2]).mark_sharding(&mesh("x=2"), spec!["x", _]))
+        .unwrap();
+    assert_values(&layer.weight, [0, -1]);
+    assert_eq!(count(Metric::PersistentCacheHit) + count(Metric::PersistentCacheMiss), 1);
+    count(Metric::PersistentCacheHit) == 1
+}
+
+#[test]
+fn the_same_step_hits_and_any_change_misses() {
+    let folder = tempfile::tempdir().unwrap();
+    let usual = || step_hits(folder.path(), Altered::new(), CaptureOptions::new());
+    assert_eq!([(); 5].map(|()| usual()), [false, true, true, true, true]);
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
+    assert!(!step_hits(folder.path(), Altered::new(), CaptureOptions::new().auto()));
+    assert!(!step_hits(folder.path(), Altered::new(), CaptureOptions::new().remat()));
+    assert!(!step_hits(
+        folder.path(),
+        Altered { version: "2", ..Altered::new() },
+        CaptureOptions::new()
+    ));
+    assert!(usual());
+}
+
+#[test]
+fn racing_writers_leave_one_entry_and_a_damaged_one_is_rebuilt() {
+    let folder = tempfile::tempdir().unwrap();
+    let usual = || step_hits(folder.path(), Altered::new(), CaptureOptions::new());
+    std::thread::scope(|scope| (0..4).for_each(|_| drop(scope.spawn(usual))));
+    let entries: Vec<_> =
+        fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().path()).collect();
+    assert!(entries.len() == 1 && usual());
+    let whole = fs::read(&entries[0]).unwrap();
+    for length in [0, 10, whole.len() - 1] {
+        fs::write(&entries[0], &whole[..length]).unwrap();
+        assert_eq!([usual(), usual()], [false, true]);
+    }
+}

@@ -1,0 +1,18 @@
+//! The tests that cross crates, with one module a topic.
+
+mod capture;
+mod checkpoints;
+mod control;
+mod disk_cache;
+mod indexing;
+mod models;
+mod ops;
+mod partial_sums;
+mod placement;
+mod random;
+mod recheck;
+mod reshape;
+mod spmd_mode;
+mod support;
+mod training;
+mod uneven;

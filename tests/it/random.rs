@@ -1,0 +1,80 @@
+//! Random numbers under layouts, compilation and recomputation.
+
+use meshloom::nn::dropout;
+use meshloom::prelude::*;
+
+use crate::support::*;
+
+#[test]
+fn every_layout_draws_the_same_bits() {
+    let draw = |mesh: &Mesh, spec: Spec| {
+        let (key, ones) = (Key::new(7), Tensor::ones([6, 10]));
+        let drawn =
+            [Rng::new(7).normal([6, 10], 1.0), key.normal([6, 10]), dropout(&ones, 0.5, &key)];
+        drawn.map(|tensor| values(&tensor.mark_sharding(mesh, spec.clone())))
+    };
+    let expected = draw(&start("x=1"), spec![_, _]);
+    for axes in ["x=2", "x=4", "x=8"] {
+        for spec in [spec!["x", _], spec![_, "x"], spec![_, _]] {
+            assert_eq!(draw(&mesh(axes), spec), expected);
+        }
+    }
+}
+
+#[test]
+fn layers_differ_from_each_other_and_not_by_stage() {
+    let layers = |axes| {
+        let (mesh, mut rng) = (start(axes), Rng::new(3));
+        let stage = |layer: usize| mesh.sub_mesh(0, layer * mesh.axis(0).size() / 4);
+        [0, 1, 2, 3].map(|layer| {
+            values(&rng.normal([3, 3], 1.0).mark_sharding(&stage(layer), spec!["x", _]))
+        })
+    };
+    let expected = layers("stage=1,x=2");
+    assert!((1..4).all(|layer| !expected[..layer].contains(&expected[layer])));
+    assert_eq!([layers("stage=2,x=2"), layers("stage=4,x=1")], [expected.clone(), expected]);
+}
+
+#[test]
+fn draws_have_the_right_moments() {
+    start("x=1");
+    let (shape, third) = ([50, 20, 40], 1.0 / 3.0);
+    let (key, mut rng) = (Key::new(1), Rng::new(1));
+    let drawn = [
+        (key.normal(shape), 1.0),
+        (key.uniform(shape) * 2 - 1, third),
+        (rng.normal(shape, 0.5), 0.25),
+        (rng.uniform(shape, 1.0), third),
+    ];
+    for (x, variance) in drawn {
+        assert_close(
+            &values(&Tensor::stack(&[x.mean(..), x.square().mean(..)], 0)),
+            &[0.0, variance],
+            0.02,
+        );
+    }
+}
+
+#[test]
+fn a_compiled_step_draws_new_masks_and_recomputation_replays_them() {
+    let ones = Tensor::ones([1024]).mark_sharding(&start("x=2"), spec!["x"]);
+    let step = compile_mut(|key: &mut Key, x: &Tensor| {
+        let key = key.split();
+        let ((_, output), gradient) = value_and_grad_with(x, |x| {
+            let output = remat(|| dropout(x, 0.5, &key));
+            (output.sum(..), output)
+        });
+        [output, gradient]
+    });
+    let masks = |mut key| {
+        [(); 3].map(|()| step.call(&mut key, &ones).unwrap().map(|tensor| values(&tensor)))
+    };
+    let first = masks(Key::new(0));
+    assert!(first[0] != first[1] && first[1] != first[2] && first[0] != first[2]);
+    assert!(first.iter().all(|[output, gradient]| output == gradient
+        && output.contains(&0.0)
+        && output.contains(&2.0)));
+    assert_eq!(masks(Key::new(0)), first);
+    assert_ne!(masks(Key::new(1)), first);
+    assert_eq!((step.traces(), count(Metric::UncachedCompile)), (1, 1));
+}
