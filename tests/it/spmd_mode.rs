@@ -127,3 +127,35 @@ fn a_tensor_for_another_backend_is_refused_until_it_is_moved() {
     assert_says((&on_cpu + 1).eval(), &["`cpu`", "`reference`"]);
     assert_values(&(on_cpu.to_device(Device::new("reference", 0)) + 1), [1, 2]);
 }
+
+#[test]
+fn every_way_into_auto_sharding_splits_large_weights() {
+    let weights = || [0, 1].map(|_| Tensor::full(DType::F32, [1024, 1024], 1.0 / 1024.0));
+    let assert_split = |mut weights: [Tensor; 2], options| {
+        let step =
+            compile_mut(|[a, b]: &mut [Tensor; 2], x: &Tensor| x.matmul(a).matmul(b).mean(..))
+                .with(options);
+        (0..2).for_each(|_| {
+            assert_values(&step.call(&mut weights, &Tensor::ones([8, 1024])).unwrap(), [1])
+        });
+        assert!(
+            weights.iter().all(|weight| !weight.placement().unwrap().sharding().is_replicated())
+        );
+        assert_eq!((step.traces(), devices(&weights[0]).len()), (1, 4));
+    };
+    for variables in [
+        [("XLA_SPMD_AUTO", "1"), ("CPU_NUM_DEVICES", "4")],
+        [("XLA_AUTO_SPMD", "1"), ("XLA_AUTO_SPMD_MESH", "2,2")],
+    ] {
+        Runtime::start(settings(&variables)).unwrap().make_current();
+        assert_split(weights(), CaptureOptions::new());
+    }
+    start_with_four_devices();
+    assert_split(weights(), CaptureOptions::new().mesh(&mesh("x=4")).auto());
+    assert_split(
+        distribute_module(&weights(), &mesh("x=4"), &auto_policy()).unwrap(),
+        CaptureOptions::new(),
+    );
+    use_spmd(SpmdOptions::new().auto()).unwrap();
+    assert_split(weights(), CaptureOptions::new());
+}

@@ -19,7 +19,9 @@ mod cache;
 mod compiled;
 mod guards;
 mod options;
+mod pipeline;
 mod program;
 
 pub use compiled::{Compiled, CompiledMut, compile, compile_mut};
 pub use options::{CaptureOptions, Recheck};
+pub use pipeline::Pipeline;

@@ -6,11 +6,11 @@ use hashbrown::HashMap;
 use meshloom_ir::Source;
 use meshloom_runtime::{Array, Computation, Executable, Runtime};
 use meshloom_sharding::Placement;
-use meshloom_tensor::trace::{Trace, donated};
-use meshloom_tensor::{Result, Tensor, Tree};
+use meshloom_tensor::trace::{self, Trace, donated};
+use meshloom_tensor::{Error, Result, Tensor, Tree};
 
-use crate::CaptureOptions;
 use crate::guards::{Arguments, Guards};
+use crate::{CaptureOptions, pipeline};
 
 pub(crate) type Function<S, B, R> = dyn Fn(&mut S, &B) -> R + Send + Sync;
 
@@ -46,28 +46,26 @@ impl<S: Tree, R: Tree> Capture<S, R> {
         let _span = tracing::info_span!("capture").entered();
         let mut trace = if options.full_graph { Trace::begin_full_graph() } else { Trace::begin() };
         let mut state = trace.parameters(arguments.state);
-        let result = function(&mut state, &trace.arguments(arguments.input));
+        let (result, pipeline) =
+            pipeline::noting(|| function(&mut state, &trace.arguments(arguments.input)));
         let outputs: Vec<_> =
             state.tensors().into_iter().chain(result.tensors()).cloned().collect();
         let traced = trace.finish(&outputs)?;
         traced.captured.eval()?;
 
-        let inputs = arguments.tensors().into_iter().chain(&traced.captured);
-        let placements: Vec<_> = inputs.map(Tensor::placement).collect();
-        let mesh =
-            traced.mesh.as_ref().or(options.mesh.as_ref()).or(Computation::mesh_for(&placements));
-        let runtime = Runtime::current();
-        let mesh = match mesh {
-            Some(mesh) => mesh.clone(),
-            None => runtime.clone()?.home().clone(),
-        };
-        let mut computation = Computation::new(traced.graph, mesh);
+        let (mut mesh, mut compiler) =
+            (traced.mesh.or(options.mesh.clone()), options.compiler.clone());
+        if let Some(pipeline) = pipeline {
+            // A function that runs lazily would silently lose its stages.
+            traced.first_read.clone().map_or(Ok(()), |place| Err(Error::GraphBreak { place }))?;
+            (mesh, compiler.pipeline) =
+                pipeline.settings(mesh).map(|(mesh, stages)| (Some(mesh), stages))?;
+        }
+        let inputs: Vec<_> = arguments.tensors().into_iter().chain(&traced.captured).collect();
+        let mut computation = trace::computation(traced.graph, &inputs, mesh, compiler)?;
         let captured = (0..traced.captured.len()).map(|index| format!("captured.{index}"));
         computation.names = Guards::of(arguments).names().cloned().chain(captured).collect();
         computation.aliases = aliases(arguments.state, &state);
-        computation.options = options.compiler.clone();
-        computation.options.auto |= runtime.is_ok_and(|runtime| runtime.is_auto());
-        computation.place_inputs(&placements);
 
         let gone = donated();
         let (state, result) = (state.map(|_| gone.clone()), result.map(|_| gone.clone()));
@@ -113,6 +111,11 @@ impl<S: Tree, R: Tree> Program<S, R> {
             let given = self.given[index].as_ref();
             match arguments[index].placement_id() {
                 Some(id) => id != wanted[index].id() && Some(id) != given.map(Placement::id),
+                None if arguments[index].auto_mesh().is_some()
+                    && !self.executable.computation().options.auto =>
+                {
+                    true
+                }
                 None => given.is_some_and(|given| !given.sharding().is_replicated()),
             }
         })

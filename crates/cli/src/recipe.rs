@@ -47,6 +47,15 @@ pub(crate) struct StepFlags {
     /// Recompute each layer in the backward pass, to save memory
     #[arg(long)]
     remat: bool,
+    /// Cut the batch into so many parts; without the axis `stage`, they accumulate gradients
+    #[arg(long, value_name = "COUNT", default_value_t = 1)]
+    microbatches: usize,
+    /// `gpipe`, `1f1b`, `interleaved`, `zero-bubble` or `zero-bubble-v`
+    #[arg(long, value_name = "NAME", default_value = "1f1b")]
+    schedule: String,
+    /// End a stage after this path, as in `layers.4` [default: stages of equal cost]
+    #[arg(long, value_name = "PATH", value_delimiter = ',')]
+    cut: Vec<String>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -89,6 +98,9 @@ impl StepFlags {
         recipe.rules.clone_from(&self.shard);
         recipe.zero1 = self.zero1;
         recipe.compiler.remat = self.remat;
+        let pipeline = &mut recipe.compiler.pipeline;
+        (pipeline.microbatches, pipeline.cuts) = (self.microbatches, self.cut.clone());
+        pipeline.schedule = meshloom::pipeline::schedule_named(&self.schedule)?;
         Ok(recipe)
     }
 }

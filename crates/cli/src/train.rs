@@ -9,12 +9,14 @@ use clap::ValueEnum;
 use indicatif::{HumanBytes, HumanCount, ProgressBar, ProgressDrawTarget, ProgressStyle};
 use meshloom::mesh::MeshShape;
 use meshloom::train::data::Order;
-use meshloom::train::{DataSource, ModelSource, Recipe, StepReport, Summary, Trainer};
+use meshloom::train::{
+    DataSource, ModelSource, Recipe, StepReport, Summary, Trainer, axis_traffic,
+};
 use serde_json::json;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use crate::exit::{is_silent, print};
-use crate::flags::{BackendFlags, MeshFlags};
+use crate::flags::{BackendFlags, MeshFlags, SearchFlags};
 use crate::recipe::StepFlags;
 
 /// Train or fine-tune a model on a mesh
@@ -31,7 +33,9 @@ pub(crate) struct Args {
     #[command(flatten)]
     step: StepFlags,
     #[command(flatten)]
-    pub(crate) run: RunFlags,
+    run: RunFlags,
+    #[command(flatten)]
+    search: SearchFlags,
     #[command(flatten)]
     backend: BackendFlags,
 }
@@ -129,15 +133,25 @@ pub(crate) fn run(args: &Args, json: bool) -> Result<()> {
     let mut recipe = args.step.recipe()?;
     args.run.apply(&mut recipe);
     args.backend.run(|runtime| {
-        let usual = if recipe.model == ModelSource::BuiltIn { 2 } else { 1 };
-        let shape = args.mesh.mesh.clone().map_or_else(|| MeshShape::new([("data", usual)]), Ok)?;
+        let given = args.mesh.mesh.clone().or(runtime.settings().mesh.clone());
+        recipe.compiler.auto = runtime.is_auto();
+        args.search.apply(&mut recipe.compiler, given.is_some());
+        let processes = runtime.client().communicator().map_or(1, |others| others.processes());
+        let usual = if recipe.compiler.auto { runtime.default_mesh().size() } else { processes };
+        let usual = usual.max(if recipe.model == ModelSource::BuiltIn { 2 } else { 1 });
+        let shape = given
+            .map_or_else(|| MeshShape::new([("data", args.search.devices.unwrap_or(usual))]), Ok)?;
+        let shape = runtime.client().target().arrange(&shape, axis_traffic)?;
         let (mesh, steps, tokens) =
             (args.mesh.on(&shape, runtime)?, recipe.steps, recipe.batch.saturating_mul(recipe.seq));
         let mut trainer = Trainer::new(recipe, &mesh)?;
         if !json {
             let (count, backend) =
                 (HumanCount(trainer.parameters() as u64), runtime.client().name());
-            print(format!("Training {count} parameters on the mesh {mesh} ({backend})"))?;
+            print(format!(
+                "Training {count} parameters on the mesh {} ({backend})",
+                trainer.mesh()
+            ))?;
         }
         let (stop, bar) = (stop_on_signals()?, progress_bar(trainer.steps_done(), steps)?);
         while let Some(step) = trainer.step()? {

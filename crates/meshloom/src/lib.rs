@@ -64,7 +64,7 @@ pub use {meshloom_models as models, meshloom_train as train};
 /// What most programs need.
 pub mod prelude {
     pub use meshloom_capture::{
-        CaptureOptions, Compiled, CompiledMut, Recheck, compile, compile_mut,
+        CaptureOptions, Compiled, CompiledMut, Pipeline, Recheck, compile, compile_mut,
     };
     pub use meshloom_ir::DType;
     pub use meshloom_macros::FacadeTree as Tree;
@@ -75,7 +75,7 @@ pub mod prelude {
     pub use meshloom_sharding::{Placement, Spec, spec};
     pub use meshloom_tensor::tree::Tree;
     pub use meshloom_tensor::{
-        Key, Layout, Rng, Tensor, cond, forward_batched, remat, scan, scope, shard_map,
-        value_and_grad, value_and_grad_batched, value_and_grad_with,
+        Key, Layout, Rng, Tensor, auto_policy, cond, distribute_module, forward_batched, remat,
+        scan, scope, shard_map, value_and_grad, value_and_grad_batched, value_and_grad_with,
     };
 }

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use meshloom_mesh::Mesh;
 use meshloom_sharding::Placement;
 
 use crate::array::Kind;
@@ -16,6 +17,7 @@ pub struct Executable {
     inputs: Vec<Placement>,
     outputs: Vec<Arc<Kind>>,
     launcher: Launcher,
+    mesh: Mesh,
     peak_bytes: u64,
 }
 
@@ -28,6 +30,11 @@ impl Executable {
     /// The placement in which it takes each input.
     pub fn input_placements(&self) -> &[Placement] {
         &self.inputs
+    }
+
+    /// The mesh that it runs on, which auto-sharding may have reshaped.
+    pub fn mesh(&self) -> &Mesh {
+        &self.mesh
     }
 
     /// An estimate of the most memory that one device needs, its inputs included.
@@ -43,8 +50,9 @@ impl Executable {
             .zip(&lowered.outputs)
             .map(|(ty, port)| Kind::new(runtime, ty, port.placement.clone()))
             .collect();
+        let mesh = lowered.mesh.clone();
         let launcher = Launcher::new(runtime, lowered, &computation.options)?;
-        Ok(Self { computation, inputs, outputs, launcher, peak_bytes: estimate.peak_bytes })
+        Ok(Self { computation, inputs, outputs, launcher, mesh, peak_bytes: estimate.peak_bytes })
     }
 
     pub(crate) fn check_inputs(&self, inputs: &[Array]) -> Result<()> {

@@ -65,8 +65,8 @@ pub fn spmd_scope(options: SpmdOptions) -> Result<RuntimeGuard> {
 impl Runtime {
     /// The same runtime in SPMD mode.
     pub fn with_spmd(&self, options: SpmdOptions) -> Result<Self> {
-        let mut runtime = self.with_mesh(options.mesh.as_ref().unwrap_or(self.default_mesh()));
-        (runtime.spmd, runtime.auto) = (true, options.auto);
+        let mut runtime = options.mesh.map_or_else(|| self.clone(), |mesh| self.with_mesh(&mesh));
+        (runtime.spmd, runtime.auto) = (true, options.auto || self.settings().auto);
         if options.replicate_existing_tensors {
             let listed =
                 self.shared.residents.0.lock().unwrap_or_else(PoisonError::into_inner).clone();
@@ -93,6 +93,11 @@ impl Runtime {
     /// Whether this handle leaves unmarked tensors to auto-sharding.
     pub fn is_auto(&self) -> bool {
         self.auto
+    }
+
+    /// Whether auto-sharding may choose the mesh's shape too, because nobody has set one.
+    pub fn is_auto_mesh(&self) -> bool {
+        self.auto && !self.mesh_is_chosen
     }
 }
 

@@ -29,6 +29,7 @@ pub struct Runtime {
     /// Where a tensor without a device of its own lives, outside SPMD mode and in it.
     device: Mesh,
     mesh: Mesh,
+    pub(crate) mesh_is_chosen: bool,
     debugging: Debugging,
 }
 
@@ -68,10 +69,12 @@ impl Runtime {
         let mesh = Mesh::with_shape(devices.iter().copied(), shape)?;
         let own = devices.iter().find(|device| device.process() == client.process());
         let device = Mesh::single(*own.unwrap_or(&devices[0]));
-        let Settings { spmd, auto, debugging, .. } = settings;
+        let (Settings { spmd, auto, debugging, .. }, mesh_is_chosen) =
+            (&settings, settings.mesh.is_some());
+        let (spmd, auto, debugging) = (*spmd || *auto, *auto, *debugging);
         let (metrics, residents, cache) = Default::default();
         let shared = Arc::new(Shared { client, settings, metrics, residents, cache });
-        Ok(Self { shared, spmd: spmd || auto, auto, device, mesh, debugging })
+        Ok(Self { shared, spmd, auto, device, mesh, mesh_is_chosen, debugging })
     }
 
     /// This thread's runtime. Until another is entered, it is the one that the environment
@@ -102,7 +105,7 @@ impl Runtime {
     /// The same runtime with another default mesh, over which SPMD mode spreads tensors.
     #[must_use]
     pub fn with_mesh(&self, mesh: &Mesh) -> Self {
-        Self { mesh: mesh.clone(), ..self.clone() }
+        Self { mesh: mesh.clone(), mesh_is_chosen: true, ..self.clone() }
     }
 
     /// The same runtime with another default device, which holds tensors outside SPMD mode.

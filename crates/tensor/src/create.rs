@@ -5,7 +5,7 @@ use std::sync::Arc;
 use meshloom_ir::{DType, Element, Literal, Op, Scalar, Shape, Type};
 use meshloom_runtime::{DataSource, Region};
 
-use crate::tensor::State;
+use crate::tensor::{Mark, State};
 use crate::{Tensor, trace};
 
 /// Constructors.
@@ -30,7 +30,7 @@ impl Tensor {
     pub fn deferred(ty: Type, source: impl DataSource + 'static) -> Self {
         match ty.check() {
             Ok(()) => {
-                Self::with_state(ty, State::Deferred { source: Arc::new(source), placement: None })
+                Self::with_state(ty, State::Deferred { source: Arc::new(source), mark: Mark::None })
             }
             Err(error) => Self::invalid(error),
         }

@@ -18,7 +18,7 @@ pub enum Error {
     /// A [`Layout`](crate::Layout) that does not fit its tree or its mesh.
     #[error("{0}")]
     Layout(String),
-    #[error("{place}: reading a value breaks the graph, which `full_graph` forbids")]
+    #[error("{place}: reading a value breaks the graph, which `full_graph` and pipelines forbid")]
     GraphBreak { place: Source },
     #[error(
         "a tensor was kept from inside a traced function; return it from that function instead"

@@ -3,7 +3,7 @@
 use std::sync::Weak;
 
 use meshloom_ir::{Element, Literal};
-use meshloom_runtime::{Array, Computation, Runtime, Shard};
+use meshloom_runtime::{Array, CompileOptions, Runtime, Shard};
 
 use crate::flatten::Web;
 use crate::tensor::State;
@@ -106,12 +106,9 @@ pub(crate) fn all(tensors: &[Tensor]) -> Result<()> {
 fn run(web: &Web, outputs: &[Tensor]) -> Result<Vec<Array>> {
     let runtime = Runtime::current()?;
     let inputs: Vec<_> = web.leaves.iter().map(|leaf| (leaf.clone(), None)).collect();
-    let placements: Vec<_> = web.leaves.iter().map(Tensor::placement).collect();
-    let marked = web.only_mesh()?;
-    let mesh = marked.as_ref().or(Computation::mesh_for(&placements)).unwrap_or(runtime.home());
-    let mut computation = Computation::new(web.graph(&inputs, outputs)?, mesh.clone());
-    computation.options.auto = runtime.is_auto();
-    computation.place_inputs(&placements);
+    let (graph, mesh) = (web.graph(&inputs, outputs)?, web.only_mesh()?);
+    let computation =
+        trace::computation(graph, &Vec::from_iter(&web.leaves), mesh, CompileOptions::default())?;
     let executable = runtime.compile(computation)?;
     let wanted = web.leaves.iter().zip(executable.input_placements());
     let arrays =

@@ -7,7 +7,18 @@ use meshloom_ir::Origin;
 use meshloom_mesh::{Mesh, suggest};
 use meshloom_sharding::{Entry, Spec};
 
-use crate::{Error, Result, Tensor};
+use crate::{Error, Result, Tensor, Tree};
+
+/// [`Tree::shard`] under PyTorch/XLA's name. With [`auto_policy`], the compiler chooses the layout.
+#[track_caller]
+pub fn distribute_module<M: Tree>(model: &M, mesh: &Mesh, policy: &Layout) -> Result<M> {
+    model.shard(mesh, policy)
+}
+
+/// [`Layout::auto`] under PyTorch/XLA's name.
+pub fn auto_policy() -> Layout {
+    Layout::auto()
+}
 
 /// Specs for the tensors of a tree, by their paths; see [`Tree::shard`](crate::Tree::shard).
 ///
@@ -17,13 +28,19 @@ use crate::{Error, Result, Tensor};
 pub struct Layout {
     rules: Vec<(String, Spec)>,
     fsdp: Option<String>,
-    leaves_others: bool,
+    auto: bool,
 }
 
 impl Layout {
     /// The layout that replicates everything.
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// The layout that leaves unmarked tensors to auto-sharding. Any program that uses one of them
+    /// searches for the layout of all its unmarked inputs.
+    pub fn auto() -> Self {
+        Self { auto: true, ..Self::default() }
     }
 
     /// Adds a rule, which overrides the earlier ones.
@@ -37,12 +54,6 @@ impl Layout {
     #[must_use]
     pub fn fsdp(self, axis: impl Into<String>) -> Self {
         Self { fsdp: Some(axis.into()), ..self }
-    }
-
-    /// Leaves the tensors that no rule matches as they are, so that auto-sharding may place them.
-    #[must_use]
-    pub fn leave_others(self) -> Self {
-        Self { leaves_others: true, ..self }
     }
 
     #[track_caller]
@@ -65,7 +76,7 @@ impl Layout {
         for (path, tensor) in named {
             tensor.check()?;
             let Some(spec) = self.spec(path, tensor) else {
-                placed.push((*tensor).clone());
+                placed.push(tensor.left_open(mesh)?);
                 continue;
             };
             let misfit = |error| Error::Layout(format!("`{path}` is {}: {error}", tensor.ty()));
@@ -88,8 +99,7 @@ impl Layout {
         let largest = (0..tensor.rank()).rev().max_by_key(|&dim| tensor.shape()[dim]);
         let entry =
             |dim| Entry::Axes(self.fsdp.iter().filter(|_| Some(dim) == largest).cloned().collect());
-        (self.fsdp.is_some() || !self.leaves_others)
-            .then(|| Spec::new((0..tensor.rank()).map(entry)))
+        (self.fsdp.is_some() || !self.auto).then(|| Spec::new((0..tensor.rank()).map(entry)))
     }
 }
 

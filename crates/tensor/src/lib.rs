@@ -36,7 +36,7 @@ pub use error::{Error, Result};
 pub use gradient::{
     forward_batched, remat, value_and_grad, value_and_grad_batched, value_and_grad_with,
 };
-pub use layout::Layout;
+pub use layout::{Layout, auto_policy, distribute_module};
 pub use manual::{Peers, shard_map};
 pub use meshloom_macros::Tree;
 pub use ops::{Convolution, Dim, Dims, Operand};

@@ -7,7 +7,7 @@ use meshloom_mesh::{Device, Mesh};
 use meshloom_runtime::{Array, Resident, Runtime};
 use meshloom_sharding::{Constraint, Placement, Spec};
 
-use crate::tensor::{Cell, State};
+use crate::tensor::{Cell, Mark, State};
 use crate::{Error, Result, Tensor, Tree, trace};
 
 /// Layouts. Like every op, these return a new tensor and leave the old one as it is.
@@ -75,6 +75,14 @@ impl Tensor {
         self.with_placement(|placement| placement.map(Placement::id))
     }
 
+    /// The mesh on which auto-sharding is to place this tensor; see [`Layout::auto`](crate::Layout::auto).
+    pub fn auto_mesh(&self) -> Option<Mesh> {
+        match &*self.state() {
+            State::Deferred { mark: Mark::Auto(mesh), .. } => Some(mesh.clone()),
+            _ => None,
+        }
+    }
+
     /// A global tensor of `shape` from one unpadded piece for each of this process's devices, in
     /// the order of the mesh.
     pub fn from_local_shards(
@@ -118,6 +126,20 @@ impl Tensor {
         }
     }
 
+    /// Leaves the tensor to auto-sharding on `mesh`, unless it is placed on several devices.
+    pub(crate) fn left_open(&self, mesh: &Mesh) -> Result<Self> {
+        self.eval()?;
+        let source = match self.state().clone() {
+            State::Deferred { source, mark: Mark::None | Mark::Auto(_) } => source,
+            State::Ready { array, .. } if array.placement().mesh().size() == 1 => Arc::new(array),
+            _ => return Ok(self.clone()),
+        };
+        Ok(Self::with_state(
+            self.ty().clone(),
+            State::Deferred { source, mark: Mark::Auto(mesh.clone()) },
+        ))
+    }
+
     pub(crate) fn held(&self) -> Result<Array> {
         match &*self.state() {
             State::Ready { array, .. } => Ok(array.clone()),
@@ -138,7 +160,7 @@ impl Tensor {
         match state {
             State::Deferred { source, .. } if !trace::is_tracing() => Ok(Self::with_state(
                 self.ty().clone(),
-                State::Deferred { source, placement: Some(placement()) },
+                State::Deferred { source, mark: Mark::At(placement()) },
             )),
             State::Ready { array, .. } if !trace::is_tracing() => {
                 Ok(array.to(&Runtime::current()?, &placement())?.into())
@@ -156,7 +178,7 @@ impl Tensor {
     fn with_placement<T>(&self, look: impl FnOnce(Option<&Placement>) -> T) -> T {
         look(match &*self.state() {
             State::Ready { array, .. } => Some(array.placement()),
-            State::Deferred { placement, .. } => placement.as_ref(),
+            State::Deferred { mark: Mark::At(placement), .. } => Some(placement),
             _ => None,
         })
     }

@@ -37,7 +37,7 @@ pub(crate) enum State {
     /// Not read or allocated until a program says where it wants it.
     Deferred {
         source: Arc<dyn DataSource>,
-        placement: Option<Placement>,
+        mark: Mark,
     },
     /// A result of ops that have not run.
     Pending {
@@ -47,6 +47,15 @@ pub(crate) enum State {
     /// An input of a function that is being traced, and what it stands for in this call.
     Argument(Option<Tensor>),
     Failed(Box<Error>),
+}
+
+/// What has been said of where deferred data should go.
+#[derive(Clone)]
+pub(crate) enum Mark {
+    None,
+    At(Placement),
+    /// Wherever on this mesh auto-sharding finds best.
+    Auto(Mesh),
 }
 
 /// One call of a tensor method, as the few ops that it takes.
@@ -247,7 +256,7 @@ impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &*self.state() {
             State::Ready { array, .. } => write!(f, "Tensor({array:?})"),
-            State::Deferred { placement: Some(at), .. } => {
+            State::Deferred { mark: Mark::At(at), .. } => {
                 write!(f, "Tensor({} as {at})", self.ty())
             }
             State::Failed(error) => write!(f, "Tensor(failed: {error})"),

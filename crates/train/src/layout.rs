@@ -29,7 +29,7 @@ pub(crate) fn of_parameters(recipe: &Recipe, mesh: &Mesh, usual: Layout) -> Resu
             )));
         }
     }
-    let base = if recipe.compiler.auto { Layout::new().leave_others() } else { usual };
+    let base = if recipe.compiler.auto { Layout::auto() } else { usual };
     Ok(recipe.rules.iter().fold(base, |layout, (pattern, spec)| layout.rule(pattern, spec.clone())))
 }
 

@@ -97,7 +97,10 @@ pub(crate) fn evaluation(recipe: &Recipe, mesh: &Mesh) -> Evaluation {
 }
 
 fn options(recipe: &Recipe, mesh: &Mesh) -> CaptureOptions {
-    CaptureOptions::new().full_graph().mesh(mesh).compiler(recipe.compiler.clone())
+    let mut compiler = recipe.compiler.clone();
+    compiler.pipeline.axis =
+        compiler.pipeline.axis.or(mesh.find_axis("stage").ok().map(|_| "stage".into()));
+    CaptureOptions::new().full_graph().mesh(mesh).compiler(compiler)
 }
 
 impl Model {

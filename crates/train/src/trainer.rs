@@ -57,8 +57,9 @@ impl Trainer {
             &Input { batch: feed.training_batch(0), rate: Tensor::scalar(0f32) },
         )?;
         let compile_seconds = start.elapsed().as_secs_f64();
-        if let Some(executable) = executable {
-            memory::check_memory(&runtime, &executable)?;
+        let mesh = executable.as_ref().map_or(mesh, |executable| executable.mesh());
+        if let Some(executable) = &executable {
+            memory::check_memory(&runtime, executable)?;
             load(&runtime, &state.tensors(), executable.input_placements())?;
         }
         let (evaluation, mesh, seconds) = (evaluation(&recipe, mesh), mesh.clone(), Vec::new());
@@ -76,6 +77,11 @@ impl Trainer {
             compile_seconds,
             seconds,
         })
+    }
+
+    /// The mesh that the step runs on, which auto-sharding may have chosen.
+    pub fn mesh(&self) -> &Mesh {
+        &self.mesh
     }
 
     /// The steps so far, resumed ones included.
