@@ -14,6 +14,8 @@ pub struct Estimate {
     pub seconds: f64,
     /// The most bytes that a device holds.
     pub peak_bytes: u64,
+    /// The rank of that device.
+    pub fullest_rank: usize,
     /// The bytes of that device's inputs, such as weights and optimizer state.
     pub input_bytes: u64,
     /// The floating-point operations of a device's contractions.
@@ -116,12 +118,8 @@ impl Lowered {
             }
         }
         let most = |figure: fn(&Progress) -> f64| ranks.iter().map(figure).fold(0.0, f64::max);
-        let fullest = ranks
-            .iter()
-            .map(|own| &own.figures)
-            .max_by_key(|own| own.peak_bytes)
-            .cloned()
-            .unwrap_or_default();
+        let fullest_rank =
+            (0..ranks.len()).max_by_key(|&rank| ranks[rank].figures.peak_bytes).unwrap_or(0);
         let repeated = |(work, runs): (Work, usize)| {
             work.transfers.into_iter().map(move |transfer| (transfer, runs))
         };
@@ -131,7 +129,8 @@ impl Lowered {
             bytes_sent: most(|own| own.figures.bytes_sent),
             collectives: works.into_iter().zip(runs).flat_map(repeated).collect(),
             bytes_between_stages: between,
-            ..fullest
+            fullest_rank,
+            ..ranks[fullest_rank].figures
         }
     }
 }

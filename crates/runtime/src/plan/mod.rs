@@ -1,5 +1,6 @@
 //! What a computation will hold and send, and why, found without running it.
 
+mod html;
 mod text;
 
 use std::time::Instant;
@@ -145,6 +146,27 @@ impl Plan {
             Some((name.strip_prefix(prefix)?.into(), members[0].placement.spec()))
         };
         self.tensor_groups().into_iter().filter_map(rule).collect()
+    }
+
+    /// The fullest device's peak memory: its inputs by the first part of their names, such as `model`
+    /// and `optimizer`, and then all that the step makes.
+    pub fn memory_by_kind(&self) -> Vec<(String, u64)> {
+        let inputs = &self.tensors[..self.lowered.inputs.len()];
+        let kind = |tensor: &PlannedTensor| {
+            tensor.name.split_once('.').map_or("other inputs", |(kind, _)| kind).to_owned()
+        };
+        let groups = grouped(inputs, kind);
+        let total = |members: Vec<&PlannedTensor>| {
+            let held = members
+                .iter()
+                .filter(|own| own.rank.is_none_or(|rank| rank == self.estimate.fullest_rank));
+            (kind(members[0]), held.map(|own| own.shard_bytes).sum())
+        };
+        let made = (
+            "activations and gradients".into(),
+            self.estimate.peak_bytes.saturating_sub(self.estimate.input_bytes),
+        );
+        groups.into_iter().map(total).chain([made]).filter(|kind| kind.1 > 0).collect()
     }
 
     /// The collectives, with those that differ only in their layer added up; the dearest first.

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use meshloom::backend::{Program, compile_for};
 use meshloom::mesh::{Device, MeshShape, Target};
@@ -63,6 +63,10 @@ pub(crate) fn run(args: &Args, json: bool) -> Result<()> {
     let mut plan = Plan::new(&computation(args, &target)?, &target)?;
     plan.planning_seconds = start.elapsed().as_secs_f64();
     let compiled = args.compile.then(|| compile(args, &plan)).transpose()?;
+    if let Some(path) = &args.html {
+        std::fs::write(path, plan.to_html())
+            .with_context(|| format!("cannot write {}", path.display()))?;
+    }
     if let Some(form) = args.emit {
         return print(emit(&plan.lowered, form)?);
     }
