@@ -9,6 +9,8 @@ mod models;
 mod ops;
 mod partial_sums;
 mod placement;
+#[cfg(feature = "mpi")]
+mod processes;
 mod random;
 mod recheck;
 mod reshape;

@@ -7,7 +7,6 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::{fs, io};
 
-use meshloom_mesh::Mesh;
 use meshloom_runtime::Runtime;
 use meshloom_tensor::Tree;
 
@@ -18,11 +17,12 @@ use crate::{Checkpoint, Error, Result};
 /// A folder of checkpoints, one for each saved step, which one job at a time writes to.
 ///
 /// A checkpoint appears whole or not at all, and an old one is removed only after a newer one has
-/// appeared. Dropping this waits for a save in progress.
+/// appeared. Dropping this waits for a save in progress. The processes of a job must share the
+/// folder, and make the same calls.
 pub struct Checkpoints {
     folder: PathBuf,
     keep: usize,
-    mesh: Option<Mesh>,
+
     before_write: WriteHook,
     /// Tells this job's unfinished folders from those that a crash left.
     job: Option<u32>,
@@ -33,28 +33,13 @@ impl Checkpoints {
     /// The checkpoints in `folder`, which is made by the first save. All are kept.
     pub fn new(folder: impl Into<PathBuf>) -> Self {
         let before_write = Arc::new(|_: &Path| Ok(()));
-        Self {
-            folder: folder.into(),
-            keep: usize::MAX,
-            mesh: None,
-            before_write,
-            job: None,
-            saving: None,
-        }
+        Self { folder: folder.into(), keep: usize::MAX, before_write, job: None, saving: None }
     }
 
     /// Keeps only the newest `count`, and at least one.
     #[must_use]
     pub fn keep_last(mut self, count: usize) -> Self {
         self.keep = count.max(1);
-        self
-    }
-
-    /// Works together with the other processes of `mesh`, which must share the folder and make the
-    /// same calls.
-    #[must_use]
-    pub fn among(mut self, mesh: &Mesh) -> Self {
-        self.mesh = Some(mesh.clone());
         self
     }
 
@@ -76,14 +61,15 @@ impl Checkpoints {
     /// The newest good checkpoint, if there are any. Each damaged one is named in a warning and
     /// passed over, and it is an error if all are damaged.
     pub fn latest(&self) -> Result<Option<Checkpoint>> {
-        let (runtime, processes) = (Runtime::current()?, self.processes());
-        let is_own =
-            |number: usize| processes[number % processes.len()] == runtime.client().process();
+        let runtime = Runtime::current()?;
+        let is_own = |number: usize| number % runtime.processes() == runtime.client().process();
         let mut causes = Vec::new();
         for step in self.steps()?.into_iter().rev() {
             let path = step_path(&self.folder, step);
             let opened = Checkpoint::open_checking(&path, is_own);
-            let all_agree = !self.exchange(opened.is_ok().into())?.contains(&0);
+            let all_agree = !runtime
+                .exchange(&format!("opening step {step}"), opened.is_ok().into())?
+                .contains(&0);
             let cause = match opened {
                 Ok(checkpoint) if all_agree => return Ok(Some(checkpoint)),
                 Ok(_) => Error::read(&path, "another process found it damaged"),
@@ -108,19 +94,23 @@ impl Checkpoints {
         let arrays =
             tree.named_tensors().into_iter().map(|(name, tensor)| Ok((name, tensor.array()?)));
         let arrays = arrays.collect::<Result<Vec<_>>>()?;
-        let (process, target) =
-            (Runtime::current()?.client().process(), step_path(&self.folder, step));
+        let runtime = Runtime::current()?;
+        let (process, target) = (runtime.client().process(), step_path(&self.folder, step));
         let job = self.job.unwrap_or_else(|| RandomState::new().hash_one(step) as u32);
         if process == 0 {
             self.make_room(&target, job)?;
         }
         // The exchange also holds the others back until there is room.
-        let first =
-            self.mesh.iter().flat_map(Mesh::devices).position(|device| device.process() == 0);
-        let job = *self.job.insert(self.exchange(job)?[first.unwrap_or(0)]);
+        let job = *self
+            .job
+            .insert(runtime.exchange(&format!("saving step {step}"), job.into())?[0] as u32);
         let staging = target.with_extension(format!("partial-{job:08x}"));
-        let manifest =
-            Manifest { step, processes: self.processes(), notes, tensors: BTreeMap::new() };
+        let manifest = Manifest {
+            step,
+            processes: (0..runtime.processes()).collect(),
+            notes,
+            tensors: BTreeMap::new(),
+        };
         let save = Save {
             arrays,
             manifest,
@@ -161,17 +151,6 @@ impl Checkpoints {
         let aside = target.with_extension(format!("damaged-{job:08x}"));
         tracing::warn!("moving a damaged checkpoint to {}: {cause}", aside.display());
         fs::rename(target, &aside).map_err(|error| Error::write(&aside, error))
-    }
-
-    fn processes(&self) -> Vec<usize> {
-        let others = self.mesh.iter().flat_map(Mesh::devices).map(|device| device.process());
-        BTreeSet::from_iter(others.chain([0])).into_iter().collect()
-    }
-
-    fn exchange(&self, value: u32) -> Result<Vec<u32>> {
-        self.mesh
-            .as_ref()
-            .map_or(Ok(vec![value]), |mesh| Ok(Runtime::current()?.exchange(mesh, value)?))
     }
 }
 

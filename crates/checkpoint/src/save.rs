@@ -1,9 +1,8 @@
 //! Writing one process's part of a checkpoint, and publishing the whole.
 
-use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::ops::Range;
+
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -53,8 +52,12 @@ impl Save {
 
     fn write_part(&mut self) -> Result<()> {
         self.attempt(&self.staging, |folder| fs::create_dir_all(folder))?;
-        let owned: Vec<_> =
-            self.arrays.iter().map(|(_, array)| owned_shards(array, self.process)).collect();
+        let is_own = |(device, _): &(Device, _)| device.process() == self.process;
+        let owned: Vec<Vec<_>> = self
+            .arrays
+            .iter()
+            .map(|(_, array)| array.owners().into_iter().filter(is_own).collect())
+            .collect();
         let key = |name: &str, device: Device| format!("{name}@{}", device.id());
         let mut header = Vec::new();
         for ((name, array), shards) in self.arrays.iter().zip(&owned) {
@@ -96,22 +99,6 @@ impl Save {
             .and_then(|()| write(path))
             .map_err(|error| Error::write(path, error))
     }
-}
-
-/// The shards that `process` must write: of each set of replicas the first, if it is not empty.
-fn owned_shards(array: &Array, process: usize) -> Vec<(Device, Vec<Range<usize>>)> {
-    let (placement, mut seen) = (array.placement(), HashSet::new());
-    let shard =
-        |(position, &device)| (device, placement.sharding().region(&array.ty().shape, position));
-    let mut shards: Vec<_> = placement.mesh().devices().iter().enumerate().map(shard).collect();
-    // Equal placements may list replicas in any order, and all processes must pick the same one.
-    shards.sort_by_key(|&(device, _)| device);
-    shards.retain(|(device, region)| {
-        seen.insert(region.clone())
-            && device.process() == process
-            && !region.iter().any(Range::is_empty)
-    });
-    shards
 }
 
 fn sync(folder: &Path) -> io::Result<()> {

@@ -136,7 +136,7 @@ pub(crate) fn run(args: &Args, json: bool) -> Result<()> {
         let given = args.mesh.mesh.clone().or(runtime.settings().mesh.clone());
         recipe.compiler.auto = runtime.is_auto();
         args.search.apply(&mut recipe.compiler, given.is_some());
-        let processes = runtime.client().communicator().map_or(1, |others| others.processes());
+        let processes = runtime.processes();
         let usual = if recipe.compiler.auto { runtime.default_mesh().size() } else { processes };
         let usual = usual.max(if recipe.model == ModelSource::BuiltIn { 2 } else { 1 });
         let shape = given

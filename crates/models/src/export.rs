@@ -82,14 +82,14 @@ fn joined_type(parts: &[&Tensor]) -> Type {
 /// Equal parts, side by side along the last dimension.
 fn join(parts: &[&Tensor]) -> Result<Literal> {
     if let [only] = parts {
-        return Ok(only.to_literal()?);
+        return Ok(only.gather()?);
     }
     let (mut joined, row) =
         (Literal::zeros(joined_type(parts)), parts[0].dim(-1) * parts[0].dtype().bytes());
     for (index, part) in parts.iter().enumerate() {
         let slots = joined.bytes_mut().chunks_exact_mut(row).skip(index).step_by(parts.len());
         slots
-            .zip(part.to_literal()?.bytes().chunks_exact(row))
+            .zip(part.gather()?.bytes().chunks_exact(row))
             .for_each(|(slot, own)| slot.copy_from_slice(own));
     }
     Ok(joined)

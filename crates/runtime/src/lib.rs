@@ -35,6 +35,7 @@ mod lower;
 mod metrics;
 mod mode;
 mod plan;
+mod processes;
 mod runtime;
 mod settings;
 mod source;

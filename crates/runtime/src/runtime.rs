@@ -6,9 +6,8 @@ use std::marker::PhantomData;
 use std::sync::{Arc, LazyLock};
 
 use meshloom_backend::{Client, connect};
-use meshloom_ir::Literal;
+
 use meshloom_mesh::{Device, Mesh, MeshShape};
-use meshloom_sharding::{Placement, Sharding};
 
 use crate::cache::Cache;
 use crate::mode::Residents;
@@ -190,18 +189,6 @@ impl Runtime {
             check::against_reference(self, executable.computation(), &inputs, &outputs)?;
         }
         Ok(outputs)
-    }
-
-    /// For each device of `mesh`, the `value` that its process passed. All of them must call this.
-    pub fn exchange(&self, mesh: &Mesh, value: u32) -> Result<Vec<u32>> {
-        if self.local_devices(mesh).len() == mesh.size() {
-            return Ok(vec![value; mesh.size()]);
-        }
-        let own = Literal::new([mesh.size()], &vec![value; mesh.size()])?;
-        let one_each = Placement::new(mesh, Sharding::new([mesh.axes().collect()]));
-        let all = Array::from_literal(self, &own, &one_each)?
-            .to(self, &Placement::replicated(mesh, 1))?;
-        Ok(all.to_literal()?.scalars().map(|value| value.int() as u32).collect())
     }
 
     pub(crate) fn owns(&self, mesh: &Mesh) -> Result<()> {

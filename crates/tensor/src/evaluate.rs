@@ -37,6 +37,13 @@ impl Tensor {
         Ok(data)
     }
 
+    /// Like [`to_literal`](Self::to_literal), also for a tensor on only some processes' devices,
+    /// such as a pipeline stage's. All processes must call it.
+    #[track_caller]
+    pub fn gather(&self) -> Result<Literal> {
+        Ok(self.array()?.gather(&Runtime::current()?)?)
+    }
+
     /// The elements in row-major order, which must be of type `T`.
     #[track_caller]
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {

@@ -203,6 +203,21 @@ impl Recipe {
         )
     }
 
+    /// The settings that reach the step as data, which comparing programs would not show.
+    pub(crate) fn fingerprint(&self) -> String {
+        format!(
+            "{:?}",
+            (
+                self.schedule(),
+                self.steps,
+                self.seed,
+                self.from_scratch,
+                self.save_every,
+                self.eval_every
+            )
+        )
+    }
+
     pub(crate) fn schedule(&self) -> Rate {
         let rate = if self.cosine {
             Rate::cosine(self.rate, self.steps)

@@ -1,7 +1,6 @@
 //! A run's checkpoints: what they remember beside the tensors, and going on from one.
 
 use meshloom_checkpoint::{Checkpoints, Notes};
-use meshloom_mesh::Mesh;
 
 use crate::step::{Provenance, State};
 use crate::{Recipe, Result};
@@ -35,10 +34,9 @@ pub(crate) struct Saver {
 }
 
 impl Saver {
-    pub(crate) fn new(recipe: &Recipe, mesh: &Mesh, origin: Option<&Provenance>) -> Option<Self> {
-        let checkpoints = Checkpoints::new(recipe.checkpoint_dir.as_ref()?)
-            .keep_last(recipe.keep_last)
-            .among(mesh);
+    pub(crate) fn new(recipe: &Recipe, origin: Option<&Provenance>) -> Option<Self> {
+        let checkpoints =
+            Checkpoints::new(recipe.checkpoint_dir.as_ref()?).keep_last(recipe.keep_last);
         let config = origin.iter().flat_map(|origin| origin.config.entries());
         let config = config
             .filter(|(key, _)| !INCIDENTAL.contains(key))

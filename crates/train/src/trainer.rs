@@ -1,6 +1,5 @@
 //! The training loop, one step at a time.
 
-use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::time::Instant;
 
@@ -40,7 +39,7 @@ impl Trainer {
         let (runtime, (model, origin)) = (Runtime::current()?, Model::new(&recipe)?);
         let mut state = State::new(&recipe, mesh, &model)?;
         drop(model);
-        let mut saver = Saver::new(&recipe, mesh, origin.as_ref());
+        let mut saver = Saver::new(&recipe, origin.as_ref());
         let progress = saver
             .as_mut()
             .map(|saver| saver.start(&recipe, &mut state))
@@ -50,6 +49,15 @@ impl Trainer {
             std::fs::create_dir_all(folder).map_err(|error| Error::file(folder, error))?;
         }
         let feed = Feed::new(&recipe, mesh, &state.model, origin.as_ref())?;
+
+        // Each process reads its own rows, so nothing later would notice that they are another run's.
+        runtime.check_same("the settings", recipe.fingerprint().as_bytes())?;
+        if runtime.processes() > 1 {
+            runtime.check_same(
+                "the first batch",
+                feed.training_batch(0).inputs.to_literal()?.bytes(),
+            )?;
+        }
 
         let (step, start) = (training_step(&recipe, mesh), Instant::now());
         let executable = step.prepare(
@@ -133,7 +141,9 @@ impl Trainer {
 
     /// Whether `own` holds in any process, so that all can stop after the same step.
     pub fn any_process(&self, own: bool) -> Result<bool> {
-        Ok(Runtime::current()?.exchange(&self.mesh, own.into())?.contains(&1))
+        Ok(Runtime::current()?
+            .exchange(&format!("ending step {}", self.progress.steps), own.into())?
+            .contains(&1))
     }
 
     /// Saves the last step, and exports the model if the run is complete.
@@ -151,11 +161,7 @@ impl Trainer {
             model.export(&origin.config, origin.repo.as_ref(), folder)?;
         }
         let own_peak = memory::peak_resident();
-        let peaks =
-            Runtime::current()?.exchange(&self.mesh, (own_peak.unwrap_or(0) >> 10) as u32)?;
-        let peaks = BTreeMap::from_iter(
-            self.mesh.devices().iter().map(|device| device.process()).zip(peaks),
-        );
+        let peaks = Runtime::current()?.exchange("finishing", own_peak.unwrap_or(0))?;
         let step_seconds = self.seconds.get(1..).and_then(median);
         Ok(Summary {
             compile_seconds: self.compile_seconds,
@@ -163,7 +169,7 @@ impl Trainer {
             step_seconds,
             tokens_per_second: step_seconds
                 .map(|seconds| (self.recipe.batch * self.recipe.seq) as f64 / seconds),
-            peak_rss_mb: own_peak.map(|_| peaks.into_values().map(f64::from).sum::<f64>() / 1024.0),
+            peak_rss_mb: own_peak.map(|_| peaks.iter().sum::<u64>() as f64 / f64::from(1 << 20)),
             parameter_bytes_per_device: memory::bytes_per_device(&self.state.model.tensors()),
             traces: self.step.traces(),
         })

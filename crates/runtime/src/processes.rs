@@ -1,0 +1,102 @@
+//! What the processes of a job tell each other outside their programs. Each of these must be
+//! called by all of them, in the same order, and with one process does next to nothing.
+
+use std::collections::HashSet;
+use std::ops::Range;
+
+use meshloom_ir::Literal;
+use meshloom_mesh::Device;
+
+use crate::source::elements;
+use crate::{Array, Error, Result, Runtime, copy_overlap};
+
+/// The bytes of its occasion that an exchange carries.
+const OCCASION: usize = 56;
+
+impl Runtime {
+    /// The number of processes that share the devices.
+    pub fn processes(&self) -> usize {
+        self.client().communicator().map_or(1, |others| others.processes())
+    }
+
+    /// Each process's `value`, in order. `occasion` says what the caller is doing, as in "saving
+    /// step 5"; it is an error if another process is doing something else.
+    pub fn exchange(&self, occasion: &str, value: u64) -> Result<Vec<u64>> {
+        let mut message = [&value.to_le_bytes(), occasion.as_bytes()].concat();
+        message.resize(8 + OCCASION, b' ');
+        let all =
+            self.all_gather(occasion, message.clone(), &vec![message.len(); self.processes()])?;
+        let read = |(process, theirs): (usize, &[u8])| match theirs.split_first_chunk() {
+            Some((value, rest)) if *rest == message[8..] => Ok(u64::from_le_bytes(*value)),
+            _ => {
+                let (own, theirs) =
+                    (self.client().process(), String::from_utf8_lossy(&theirs[8..]));
+                Err(failure(format!(
+                    "process {own} is {occasion}, but process {process} is {}",
+                    theirs.trim_end()
+                )))
+            }
+        };
+        all.chunks(message.len()).enumerate().map(read).collect()
+    }
+
+    /// Fails unless all processes have the same `data`, which the error calls `what`.
+    pub fn check_same(&self, what: &str, data: &[u8]) -> Result<()> {
+        let hashes =
+            self.exchange(&format!("comparing {what}"), xxhash_rust::xxh3::xxh3_64(data))?;
+        match hashes.iter().position(|hash| *hash != hashes[0]) {
+            Some(other) => {
+                Err(Error::Argument(format!("processes 0 and {other} differ in {what}")))
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn all_gather(&self, occasion: &str, data: Vec<u8>, sizes: &[usize]) -> Result<Vec<u8>> {
+        let Some(others) = self.client().communicator() else { return Ok(data) };
+        let gathered = others.world().all_gather(data, sizes);
+        gathered.map_err(|error| {
+            failure(format!("process {} is {occasion}: {error}", others.process()))
+        })
+    }
+}
+
+impl Array {
+    /// Each distinct shard that is not empty, with the first device that holds it, sorted by device.
+    pub fn owners(&self) -> Vec<(Device, Vec<Range<usize>>)> {
+        let (placement, mut seen) = (self.placement(), HashSet::new());
+        let shard =
+            |(position, &device)| (device, placement.sharding().region(&self.ty().shape, position));
+        let mut shards: Vec<_> = placement.mesh().devices().iter().enumerate().map(shard).collect();
+        // Equal placements may list replicas in any order, and all processes must pick the same one.
+        shards.sort_by_key(|&(device, _)| device);
+        shards.retain(|(_, region)| elements(region) > 0 && seen.insert(region.clone()));
+        shards
+    }
+
+    /// The whole tensor in every process, also in those that hold no part of it.
+    pub fn gather(&self, runtime: &Runtime) -> Result<Literal> {
+        if runtime.processes() == 1 {
+            return self.to_literal();
+        }
+        let (mut owners, width) = (self.owners(), self.ty().dtype.bytes());
+        owners.sort_by_key(|(device, _)| device.process());
+        let (mut own, mut sizes) = (Vec::new(), vec![0; runtime.processes()]);
+        for (device, region) in &owners {
+            sizes[device.process()] += elements(region) * width;
+            self.shard(*device)?.iter().for_each(|shard| own.extend(shard.data.bytes()));
+        }
+        let all = runtime.all_gather("gathering a tensor", own, &sizes)?;
+        let (mut whole, mut rest) = (Literal::zeros(self.ty().clone()), &all[..]);
+        let span: Vec<_> = self.ty().shape.iter().map(|&size| 0..size).collect();
+        for (_, region) in &owners {
+            rest = &rest
+                [width * copy_overlap((rest, region), (whole.bytes_mut(), &span), region, width)..];
+        }
+        Ok(whole)
+    }
+}
+
+fn failure(message: String) -> Error {
+    meshloom_backend::Error::Run(message).into()
+}
