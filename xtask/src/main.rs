@@ -1,6 +1,7 @@
 //! The project's own chores: `cargo xtask --help`.
 
 mod bench;
+mod hardware;
 mod plugins;
 mod shell;
 mod test;
@@ -14,6 +15,7 @@ enum Task {
     Test(test::Args),
     Bench(bench::Args),
     Plugins(plugins::Args),
+    Hardware(hardware::Args),
 }
 
 fn main() -> anyhow::Result<()> {
@@ -21,6 +23,7 @@ fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Plugins(args) => plugins::run(&args),
         Task::Bench(args) => bench::run(&args),
+        Task::Hardware(args) => hardware::run(&args),
         Task::Test(args) => test::run(&args),
     }
 }

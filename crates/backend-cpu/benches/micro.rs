@@ -64,23 +64,35 @@ fn products() {
     }
 }
 
+/// Updates the first three inputs, and gives the gradient's sum of squares.
+fn adamw(b: &mut Builder, [weight, mean, variance]: [Value; 3], gradient: Value) -> Vec<Value> {
+    let square = b.mul(gradient, gradient);
+    let norm = b.sum(square, &[0, 1]);
+    let mut blend = |old, new, keep: f64| {
+        let [old, new] = [(old, keep), (new, 1.0 - keep)]
+            .map(|(x, share)| b.with_scalar(BinaryOp::Mul, x, share));
+        b.add(old, new)
+    };
+    let (mean, variance) = (blend(mean, gradient, 0.9), blend(variance, square, 0.999));
+    let deviation = b.unary(UnaryOp::Sqrt, variance);
+    let [weight, step, deviation] = [(weight, 0.999_999), (mean, 1e-4), (deviation, 1.1)]
+        .map(|(x, factor)| b.with_scalar(BinaryOp::Mul, x, factor));
+    let deviation = b.with_scalar(BinaryOp::Add, deviation, 1e-8);
+    let step = b.binary(BinaryOp::Div, step, deviation);
+    vec![b.sub(weight, step), mean, variance, norm]
+}
+
 fn loops() {
-    let size = 1 << 24;
-    program("AdamW and the gradient's norm, 64 MiB", 1, Work::Elements(7 * size), |b| {
-        let [weight, mean, variance, gradient] = [(); 4].map(|()| floats(b, &[size]));
-        let square = b.mul(gradient, gradient);
-        let mut blend = |old, new, keep: f64| {
-            let [old, new] = [(old, keep), (new, 1.0 - keep)]
-                .map(|(x, share)| b.with_scalar(BinaryOp::Mul, x, share));
-            b.add(old, new)
-        };
-        let (mean, variance) = (blend(mean, gradient, 0.9), blend(variance, square, 0.999));
-        let deviation = b.unary(UnaryOp::Sqrt, variance);
-        let deviation = b.with_scalar(BinaryOp::Add, deviation, 1e-8);
-        let step = b.binary(BinaryOp::Div, mean, deviation);
-        let [weight, step] = [(weight, 0.999_999), (step, 1e-4)]
-            .map(|(x, factor)| b.with_scalar(BinaryOp::Mul, x, factor));
-        vec![b.sub(weight, step), mean, variance, b.sum(square, &[0])]
+    let [m, k, n] = [512, 3072, 3072];
+    program("AdamW on 36 MiB", 1, Work::Elements(7 * k * n), |b| {
+        let (state, gradient) = ([(); 3].map(|()| floats(b, &[k, n])), floats(b, &[k, n]));
+        adamw(b, state, gradient)
+    });
+    program("AdamW on 36 MiB, with its gradient's dot", 1, Work::Flops(2 * m * k * n), |b| {
+        let (state, x, dy) =
+            ([(); 3].map(|()| floats(b, &[k, n])), floats(b, &[m, k]), floats(b, &[m, n]));
+        let gradient = b.dot(x, dy, &[], &[(0, 0)]);
+        adamw(b, state, gradient)
     });
     let shape = [512, 3072];
     let one_pass = |name, passes: usize, build: fn(&mut Builder, Value) -> Value| {

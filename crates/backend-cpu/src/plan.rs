@@ -52,10 +52,13 @@ pub(crate) enum Kernel {
     Loop(Loop),
     /// Moves elements that loops cannot hold, between any views of one shape.
     Copy,
-    /// Reads `a[.., m, k]`, `b[.., k, n]` and perhaps an addend, and writes `c[.., m, n]`.
+    /// Reads `a[.., m, k]`, `b[.., k, n]`, perhaps a limit and perhaps an addend,
+    /// and writes `c[.., m, n]`.
     Dot {
         /// Whether the next task, a loop over `c`, runs on each block of it as that is finished.
         epilogue: bool,
+        /// Whether only the first terms of each sum count, as many as a scalar says.
+        limited: bool,
     },
     /// Its inputs need only have dense rows.
     Attention {
@@ -112,7 +115,7 @@ pub(crate) struct Loop {
 }
 
 /// The most elements in a tile. A loop's live tiles then fit in the first-level cache.
-pub(crate) const TILE: usize = 512;
+pub(crate) const TILE: usize = 1024;
 
 /// Defines the value that is named by its index in [`Loop::steps`].
 #[derive(Clone, Debug, PartialEq)]
@@ -121,6 +124,12 @@ pub(crate) enum Step {
     Load(usize),
     Word(u32),
     Apply(Routine, SmallVec<[usize; 4]>),
+}
+
+impl Step {
+    pub(crate) fn operands(&self) -> &[usize] {
+        if let Self::Apply(_, operands) = self { operands } else { &[] }
+    }
 }
 
 /// Writes a value. With a reducer, the view is a dense tensor repeated along the reduced dimensions.
@@ -135,13 +144,27 @@ impl Task {
         if let Kernel::Loop(body) = &self.kernel { Some(body) } else { None }
     }
 
+    /// Whether it only moves elements.
+    pub(crate) fn is_copy(&self) -> bool {
+        let loads_and_stores = |body: &Loop| {
+            matches!((&body.steps[..], &body.stores[..]), ([_], [Store { reducer: None, .. }]))
+        };
+        (matches!(self.kernel, Kernel::Copy) || self.as_loop().is_some_and(loads_and_stores))
+            && self.reads[0].dtype == self.writes[0].dtype
+    }
+
+    /// Whether the next task runs along with this one.
+    pub(crate) fn has_epilogue(&self) -> bool {
+        matches!(self.kernel, Kernel::Dot { epilogue: true, .. })
+    }
+
     /// The reads whose memory a write may take, if they are laid out alike: the kernel is done
     /// with each of their elements before it writes that position.
     pub(crate) fn overwritable(&self, write: usize) -> Range<usize> {
         match &self.kernel {
             Kernel::Loop(body) if body.stores[write].reducer.is_none() => 0..self.reads.len(),
             Kernel::Copy | Kernel::CrossEntropyBackward => 0..1,
-            Kernel::Dot { .. } => 2..self.reads.len(),
+            Kernel::Dot { limited, .. } => 2 + usize::from(*limited)..self.reads.len(),
             Kernel::Collective { kind: Collective::AllReduce(_), .. } => write..write + 1,
             _ => 0..0,
         }
@@ -153,7 +176,7 @@ impl Task {
             Kernel::Loop(body) => {
                 return format!("loop of {} on {}", body.steps.len(), self.writes[0].ty());
             }
-            Kernel::Dot { epilogue } => {
+            Kernel::Dot { epilogue, .. } => {
                 let (depth, fused) = (
                     self.reads[0].shape[self.reads[0].rank() - 1],
                     if *epilogue { ", loop" } else { "" },

@@ -54,6 +54,11 @@ impl View {
         last.is_none_or(|(&size, &stride)| size == 1 || stride == 1) && self.runs_forward()
     }
 
+    /// Whether it is more than one element, repeated.
+    pub(crate) fn varies(&self) -> bool {
+        self.strides.iter().any(|&stride| stride != 0)
+    }
+
     pub(crate) fn runs_forward(&self) -> bool {
         self.strides.iter().all(|&stride| stride >= 0)
     }

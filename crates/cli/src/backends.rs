@@ -2,11 +2,11 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
-use meshloom::backend::{ClientOptions, backends};
+use anyhow::{Result, anyhow};
+use meshloom::backend::{ClientOptions, backends, conformance, connect};
 use serde_json::{Value, json};
 
-use crate::exit::print;
+use crate::exit::{failure, print};
 
 /// List the backends, and what each one lacks on this machine
 #[derive(clap::Args)]
@@ -14,11 +14,17 @@ pub(crate) struct Args {
     /// The PJRT plugin to look for
     #[arg(long, value_name = "FILE")]
     plugin: Option<PathBuf>,
+    /// Instead, run the conformance kit on this backend
+    #[arg(long, value_name = "BACKEND")]
+    check: Option<String>,
 }
 
 pub(crate) fn run(args: &Args, json: bool) -> Result<()> {
     let mut options = ClientOptions::default();
     options.plugin.clone_from(&args.plugin);
+    if let Some(name) = &args.check {
+        return check(name, &options, json);
+    }
     let probed =
         backends().into_iter().map(|backend| (backend.name(), backend.probe(&options).err()));
     if json {
@@ -29,4 +35,16 @@ pub(crate) fn run(args: &Args, json: bool) -> Result<()> {
         None => print(format!("{name:<10} available")),
         Some(reason) => print(format!("{name:<10} not available: {reason}")),
     })
+}
+
+fn check(name: &str, options: &ClientOptions, json: bool) -> Result<()> {
+    let report = conformance::run(&*connect(name, options)?);
+    if !report.failed.is_empty() {
+        return Err(failure(anyhow!("{report}")));
+    }
+    if json {
+        print(json!({ "passed": report.passed, "skipped": report.skipped }))
+    } else {
+        print(report)
+    }
 }

@@ -143,8 +143,14 @@ routines! {
     ShiftRight = map2(|a: u32, b: u32| a.unbounded_shr(b)),
     /// `a` where `which` is true, and `b` elsewhere.
     Select = map3(|which: u32, a: u32, b: u32| if which != 0 { a } else { b }),
-    /// `a * b + c`, rounded once.
-    MultiplyAdd = map3(|a: f32, b: f32, c: f32| a.mul_add(b, c)),
+    /// `a * b + c`. This and the next three round every operation, as the separate routines do.
+    ProductPlus = map3(|a: f32, b: f32, c: f32| a * b + c),
+    /// `c - a * b`.
+    MinusProduct = map3(|a: f32, b: f32, c: f32| c - a * b),
+    /// `a * b + c * d`.
+    SumOfProducts = map4(|a: f32, b: f32, c: f32, d: f32| a * b + c * d),
+    /// `a * b - c * d`.
+    DifferenceOfProducts = map4(|a: f32, b: f32, c: f32, d: f32| a * b - c * d),
     /// The exclusive or of the two words of Threefry-2x32-20, from a key and a counter.
     Threefry = map4(|k0: u32, k1: u32, c0: u32, c1: u32| math::threefry([k0, k1], [c0, c1])),
 }

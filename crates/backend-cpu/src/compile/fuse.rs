@@ -11,6 +11,8 @@ use crate::view::View;
 
 /// Loops stop growing here, which bounds their working memory and the time to compile them.
 const MAX_STEPS: usize = 96;
+/// The most loops that compute one value again.
+const MAX_COPIES: usize = 3;
 
 /// Turns `dot + x` into a product that starts from `x`: a bias, a residual or an accumulator.
 pub(super) fn add_into_dots(draft: &mut Draft) {
@@ -24,13 +26,17 @@ pub(super) fn add_into_dots(draft: &mut Draft) {
         let candidate = |side: usize| {
             let product = &task.reads[side];
             let &[dot] = &writers[product.slot][..] else { return None };
-            let Task { kernel: Kernel::Dot { .. }, reads, writes } = &draft.tasks[dot] else {
+            let Task { kernel: Kernel::Dot { limited, .. }, reads, writes } = &draft.tasks[dot]
+            else {
                 return None;
             };
             let (c, other) = (&writes[0], &task.reads[1 - side]);
             let private =
                 readers[c.slot] == [add] && other.slot != c.slot && !draft.slots[c.slot].returned;
-            let fits = private && reads.len() == 2 && draft.is_whole(c) && draft.is_whole(product);
+            let fits = private
+                && reads.len() == 2 + usize::from(*limited)
+                && draft.is_whole(c)
+                && draft.is_whole(product);
             let addend = fits.then(|| other.reshaped(&c.shape))??;
             (addend.has_dense_rows() && !draft.is_counter(&addend)).then_some((dot, addend))
         };
@@ -47,31 +53,59 @@ pub(super) fn add_into_dots(draft: &mut Draft) {
     draft.reorder((0..gone.len()).filter(|&index| !gone[index]));
 }
 
-/// Moves each elementwise loop into the first loop that reads its result.
+/// Moves each elementwise loop into the first loop that reads its result, or into all of them if
+/// that is cheaper than storing it.
 pub(super) fn producers_into_consumers(draft: &mut Draft) {
     let (readers, writers) = (draft.readers(), draft.writers());
-    // For each task, the task that it is now part of.
-    let mut homes: Vec<_> = (0..draft.tasks.len()).collect();
+    // For each task, the tasks that it is now part of.
+    let mut homes: Vec<_> = (0..draft.tasks.len()).map(|index| vec![index]).collect();
     for index in (0..draft.tasks.len()).rev() {
         let producer = &draft.tasks[index];
         let slot = producer.writes[0].slot;
-        let reading = || readers[slot].iter().map(|&reader| homes[reader]);
         let elementwise = producer.as_loop().is_some_and(|body| body.stores[0].reducer.is_none());
-        let Some(home) = reading().min().filter(|_| elementwise && writers[slot].len() == 1) else {
+        if !elementwise || writers[slot].len() > 1 {
             continue;
-        };
-        let Some(mut joined) = join(producer, &draft.tasks[home]) else { continue };
-        if reading().all(|other| other == home) && !draft.slots[slot].returned {
-            let Kernel::Loop(body) = &mut joined.kernel else {
-                unreachable!("loops join into a loop")
-            };
-            body.stores.remove(0);
-            joined.writes.remove(0);
         }
-        draft.tasks[home] = joined;
-        homes[index] = home;
+        let mut consumers: Vec<_> =
+            readers[slot].iter().flat_map(|&reader| &homes[reader]).copied().collect();
+        consumers.sort_unstable();
+        consumers.dedup();
+        let copies =
+            if consumers.len() <= MAX_COPIES && is_cheap(producer) { MAX_COPIES } else { 1 };
+        let mut joined: Vec<_> = consumers
+            .iter()
+            .take(copies)
+            .map_while(|&home| join(producer, &draft.tasks[home]))
+            .collect();
+        if joined.len() == consumers.len() && !draft.slots[slot].returned {
+            joined.iter_mut().for_each(drop_first_store);
+        } else {
+            joined.truncate(1);
+        }
+        if !joined.is_empty() {
+            consumers.truncate(joined.len());
+            consumers.iter().zip(joined).for_each(|(&home, task)| draft.tasks[home] = task);
+            homes[index] = consumers;
+        }
     }
-    draft.reorder((0..homes.len()).filter(|&index| homes[index] == index));
+    draft.reorder((0..homes.len()).filter(|&index| homes[index] == [index]));
+}
+
+/// Whether computing a loop again costs no more than reading its result.
+fn is_cheap(task: &Task) -> bool {
+    use Routine::*;
+    let mut streams = task.reads.iter().filter(|view| view.varies());
+    let first = streams.next();
+    let simple = |step: &Step| !matches!(step, Step::Apply(routine, _) if !matches!(routine, Add | Subtract | Multiply | Negate));
+    streams.all(|view| Some(view) == first)
+        && task.as_loop().is_some_and(|body| body.steps.iter().all(simple))
+}
+
+fn drop_first_store(task: &mut Task) {
+    if let Kernel::Loop(body) = &mut task.kernel {
+        body.stores.remove(0);
+        task.writes.remove(0);
+    }
 }
 
 /// Joins loops that run one after the other on the same data, then makes a loop that follows a
@@ -80,8 +114,7 @@ pub(super) fn neighbours(draft: &mut Draft) {
     let mut tasks: Vec<Task> = Vec::new();
     for task in std::mem::take(&mut draft.tasks) {
         let shares = |last: &&mut Task| {
-            let mut varying =
-                task.reads.iter().filter(|view| view.strides.iter().any(|&stride| stride != 0));
+            let mut varying = task.reads.iter().filter(|view| view.varies());
             varying.any(|view| {
                 last.reads.iter().chain(&last.writes).any(|other| other.slot == view.slot)
             })
@@ -94,7 +127,9 @@ pub(super) fn neighbours(draft: &mut Draft) {
     for index in 1..tasks.len() {
         if let Some(over_product) = as_epilogue(&tasks[index - 1], &tasks[index]) {
             tasks[index] = over_product;
-            tasks[index - 1].kernel = Kernel::Dot { epilogue: true };
+            if let Kernel::Dot { epilogue, .. } = &mut tasks[index - 1].kernel {
+                *epilogue = true;
+            }
         }
     }
     draft.tasks = tasks;
@@ -103,7 +138,7 @@ pub(super) fn neighbours(draft: &mut Draft) {
 /// `next` as a loop over the rows and columns of the product, if it reads that element by element.
 fn as_epilogue(dot: &Task, next: &Task) -> Option<Task> {
     let c = &dot.writes[0];
-    if !matches!(dot.kernel, Kernel::Dot { .. }) || c.rank() != 2 {
+    if !matches!(dot.kernel, Kernel::Dot { .. }) || c.rank() != 2 || next.is_copy() {
         return None;
     }
     let next = reshaped(next, &c.shape)?;

@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Draft;
-use crate::plan::{Kernel, Place, Plan, Task};
+use crate::plan::{Place, Plan, Task};
 use crate::view::Slot;
 
 /// Slots start on cache lines.
@@ -57,11 +57,8 @@ pub(super) fn assign(draft: Draft) -> Plan {
     let places: Vec<_> =
         heads.iter().map(|&head| places[head].clone().unwrap_or(Place::Arena(0))).collect();
 
-    let needed = |(index, task): &(usize, Task)| {
-        moments[*index] == *index || !copies_onto_itself(task, &heads)
-    };
-    let tasks: Vec<_> =
-        draft.tasks.into_iter().enumerate().filter(needed).map(|(_, task)| task).collect();
+    let mut tasks = draft.tasks;
+    tasks.retain(|task| !task.is_copy() || heads[task.reads[0].slot] != heads[task.writes[0].slot]);
     let written =
         tasks.iter().flat_map(|task| &task.writes).filter_map(|view| match places[view.slot] {
             Place::Block(block) if block < draft.arguments => Some(block),
@@ -73,9 +70,7 @@ pub(super) fn assign(draft: Draft) -> Plan {
 
 /// When each task runs, from 1. A product and its epilogue run at once.
 fn moments(tasks: &[Task]) -> Vec<usize> {
-    let is_epilogue = |index: usize| {
-        index > 0 && matches!(tasks[index - 1].kernel, Kernel::Dot { epilogue: true })
-    };
+    let is_epilogue = |index: usize| index > 0 && tasks[index - 1].has_epilogue();
     (0..tasks.len()).map(|index| index + usize::from(!is_epilogue(index))).collect()
 }
 
@@ -125,13 +120,6 @@ fn chain_in_place(draft: &Draft, moments: &[usize], lives: &mut [Life]) -> Vec<S
         }
     }
     heads
-}
-
-fn copies_onto_itself(task: &Task, heads: &[Slot]) -> bool {
-    let copies = matches!(task.kernel, Kernel::Copy)
-        || task.as_loop().is_some_and(|body| body.steps.len() == 1);
-    let ([from], [to]) = (&task.reads[..], &task.writes[..]) else { return false };
-    copies && from.dtype == to.dtype && heads[from.slot] == heads[to.slot]
 }
 
 /// Places `slots` in the arena by best fit, in order of time, and returns its size.

@@ -17,6 +17,7 @@ use crate::view::{Slot, View};
 pub(crate) fn compile(graph: &Graph, aliases: &[(usize, usize)]) -> Result<Plan> {
     let graph = legalize::legalize(graph).map_err(|error| Error::Compile(error.to_string()))?;
     let mut draft = lower::lower(&graph, aliases)?;
+    draft.drop_unread();
     fuse::add_into_dots(&mut draft);
     fuse::producers_into_consumers(&mut draft);
     schedule::schedule(&mut draft);
@@ -86,6 +87,19 @@ impl Draft {
 
     fn is_counter(&self, view: &View) -> bool {
         matches!(self.slots[view.slot].place, Some(Place::Counter))
+    }
+
+    /// Drops the loops whose results nothing reads, such as masks that a product has taken over.
+    fn drop_unread(&mut self) {
+        let mut wanted: Vec<_> = self.slots.iter().map(|storage| storage.returned).collect();
+        let is_wanted = |&index: &usize| {
+            let task = &self.tasks[index];
+            let keep = task.as_loop().is_none() || wanted[task.writes[0].slot];
+            task.reads.iter().for_each(|view| wanted[view.slot] |= keep);
+            keep
+        };
+        let kept: Vec<_> = (0..self.tasks.len()).rev().filter(is_wanted).collect();
+        self.reorder(kept.into_iter().rev());
     }
 
     /// Keeps the listed tasks, in that order.

@@ -16,12 +16,22 @@ const UNIT: usize = 16;
 /// The multiply-adds that cost as much as one element of a simple loop.
 const PRODUCTS_PER_ELEMENT: usize = 16;
 
-pub(super) fn run(team: &mut Team<'_>, frame: Frame<'_>, task: &Task, epilogue: Option<&Task>) {
+pub(super) fn run(
+    team: &mut Team<'_>,
+    frame: Frame<'_>,
+    task: &Task,
+    limited: bool,
+    epilogue: Option<&Task>,
+) {
     let (isa, c) = (team.isa, &task.writes[0]);
     let [ref batch @ .., m, n] = c.shape[..] else {
         unreachable!("products have rows and columns")
     };
     let (batch, depth) = (batch.iter().product::<usize>(), task.reads[0].shape[batch.len() + 1]);
+    let (limit, addend) = task.reads[2..].split_at(usize::from(limited));
+    let limit =
+        limit.first().map(|limit| usize::try_from(frame.read::<i32>(limit)[0]).unwrap_or(0));
+    let depth = limit.map_or(depth, |limit| limit.min(depth));
     let epilogue = epilogue.and_then(|task| Some((task, task.as_loop()?)));
     let totals = Totals::default();
 
@@ -37,14 +47,14 @@ pub(super) fn run(team: &mut Team<'_>, frame: Frame<'_>, task: &Task, epilogue: 
         let upcoming: SmallVec<[_; 4]> =
             upcoming.map(|view| matrix(frame, view, 0).block(rows.clone(), cols.clone())).collect();
         for item in items {
-            let addend = match task.reads.get(2) {
+            let addend = match addend.first() {
                 None => Addend::Zero,
                 Some(addend) if frame.address(addend) == frame.address(c) => Addend::Output,
                 Some(addend) => Addend::Matrix(matrix(frame, addend, item)),
             };
-            let gemm =
-                Gemm::new(matrix(frame, &task.reads[0], item), matrix(frame, &task.reads[1], item));
-            let gemm = gemm.plus(addend).block(rows.clone(), cols.clone()).prefetching(&upcoming);
+            let [a, b] = [0, 1].map(|side| matrix(frame, &task.reads[side], item));
+            let gemm = Gemm::new(a.block(0..m, 0..depth), b.block(0..depth, 0..n)).plus(addend);
+            let gemm = gemm.block(rows.clone(), cols.clone()).prefetching(&upcoming);
             let stride = c.strides[c.rank() - 2];
             let corner =
                 c.locate(c.rank() - 2, item) + rows.start as isize * stride + cols.start as isize;

@@ -6,9 +6,9 @@ use std::sync::Mutex;
 
 use bytemuck::cast_slice;
 use meshloom_kernels::{Isa, Routine, Words};
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
-use super::patch::{Patch, Tile, combine, identity, narrow};
+use super::patch::{Area, Tile, combine, identity, narrow};
 use super::{Address, Frame, Team};
 use crate::lock;
 use crate::plan::{Loop, Place, Step, TILE, Task};
@@ -23,13 +23,11 @@ pub(super) fn run(team: &mut Team<'_>, frame: Frame<'_>, task: &Task, body: &Loo
     let (isa, totals) = (team.isa, Totals::default());
     team.share(outer.iter().product::<usize>() * down * across, TILE, |part, tiles| {
         let mut worker = Worker::new(isa, frame, task, body);
+        worker.streams = true;
         for tile in tiles {
             let (row, col) = (tile / across % down * tile_rows, tile % across * tile_cols);
-            worker.tile(
-                tile / across / down,
-                row..rows.min(row + tile_rows),
-                col..cols.min(col + tile_cols),
-            );
+            let shape = [tile_rows.min(rows - row), tile_cols.min(cols - col)];
+            worker.tile(Area { plane: tile / across / down, corner: [row, col], shape });
         }
         totals.submit(part, worker);
     });
@@ -91,8 +89,12 @@ pub(super) struct Worker<'a> {
     /// The first is for staging.
     registers: Vec<Register>,
     values: SmallVec<[Tile; 32]>,
+    /// The steps whose values differ from tile to tile.
+    varying: SmallVec<[usize; 32]>,
     /// For each reduction, this thread's totals.
     totals: Vec<Vec<f64>>,
+    /// Whether tiles come in the order of memory, so that the next one can be fetched early.
+    streams: bool,
 }
 
 impl<'a> Worker<'a> {
@@ -104,16 +106,11 @@ impl<'a> Worker<'a> {
         }
         let totals = body.stores.iter().zip(&task.writes);
         let totals = totals
-            .filter_map(|(store, view)| Some(vec![identity(store.reducer?); reduced_len(view)]));
-        Self {
-            isa,
-            frame,
-            task,
-            body,
-            registers,
-            values: SmallVec::new(),
-            totals: totals.collect(),
-        }
+            .filter_map(|(store, view)| Some(vec![identity(store.reducer?); reduced_len(view)]))
+            .collect();
+        let (values, varying) =
+            (smallvec![Tile::All(0); body.steps.len()], (0..body.steps.len()).collect());
+        Self { isa, frame, task, body, registers, values, varying, totals, streams: false }
     }
 
     /// Runs on any rectangle of a loop that has two dimensions.
@@ -121,57 +118,44 @@ impl<'a> Worker<'a> {
         let [tile_rows, tile_cols] = tile_shape(self.body, cols.len());
         for row in rows.clone().step_by(tile_rows) {
             for col in cols.clone().step_by(tile_cols) {
-                self.tile(
-                    0,
-                    row..rows.end.min(row + tile_rows),
-                    col..cols.end.min(col + tile_cols),
-                );
+                let shape = [tile_rows.min(rows.end - row), tile_cols.min(cols.end - col)];
+                self.tile(Area { plane: 0, corner: [row, col], shape });
             }
         }
     }
 
-    fn tile(&mut self, plane: usize, rows: Range<usize>, cols: Range<usize>) {
-        let (isa, len) = (self.isa, rows.len() * cols.len());
-        let patch = |view: &View, first: Address, width: usize| {
-            let outer = view.rank() - 2;
-            let strides = [view.strides[outer], view.strides[outer + 1]];
-            let offset = view.locate(outer, plane)
-                + rows.start as isize * strides[0]
-                + cols.start as isize * strides[1];
-            Patch {
-                start: first.step(offset, width),
-                width,
-                shape: [rows.len(), cols.len()],
-                strides,
-            }
-        };
-        let registers = self.registers.as_mut_ptr();
+    fn tile(&mut self, area: Area) {
+        self.compute(area);
+        self.store(area);
+    }
+
+    fn compute(&mut self, area: Area) {
+        let Self { isa, frame, task, body, .. } = *self;
+        let (len, registers) = (area.len(), self.registers.as_mut_ptr());
         // SAFETY: registers were counted for this loop, and a step's own is none of its operands'.
         let register = |index: usize| unsafe { &mut (&mut (*registers.add(index)).0)[..len] };
-        let words = |value: Tile| match value {
-            // SAFETY: it points to a register or an operand with a word for each element.
-            Tile::At(start) => Words::Each(unsafe { std::slice::from_raw_parts(start, len) }),
-            Tile::All(word) => Words::All(word),
-        };
-
-        self.values.clear();
-        for (step, &own) in self.body.steps.iter().zip(&self.body.registers) {
-            let out = register(own + 1);
-            let value = match step {
-                Step::Word(word) => Tile::All(*word),
+        self.varying.retain(|&mut index| {
+            let out = register(body.registers[index] + 1);
+            let (value, varies) = match &body.steps[index] {
+                Step::Word(word) => (Tile::All(*word), false),
                 Step::Load(read) => {
-                    let view = &self.task.reads[*read];
-                    let patch = patch(view, self.frame.address(view), view.dtype.bytes());
-                    match self.frame.places[view.slot] {
-                        Place::Counter => patch.count(out),
-                        _ => patch.load(isa, view.dtype, out, register(0)),
+                    let view = &task.reads[*read];
+                    let patch = area.of(view, frame.address(view), view.dtype.bytes());
+                    let counts = matches!(frame.places[view.slot], Place::Counter);
+                    let value = if counts {
+                        patch.count(out)
+                    } else {
+                        patch.load(isa, view.dtype, out, register(0))
+                    };
+                    if self.streams && !counts {
+                        patch.prefetch_next();
                     }
+                    (value, counts || view.varies())
                 }
                 Step::Apply(routine, operands) => {
-                    let mut inputs = [Words::All(0); 4];
-                    let mut uniform = true;
+                    let (mut inputs, mut uniform) = ([Words::All(0); 4], true);
                     for (input, &operand) in inputs.iter_mut().zip(operands) {
-                        *input = words(self.values[operand]);
+                        *input = self.values[operand].words(len);
                         uniform &= matches!(input, Words::All(_));
                     }
                     routine.apply(
@@ -179,36 +163,36 @@ impl<'a> Worker<'a> {
                         &inputs[..operands.len()],
                         if uniform { &mut out[..1] } else { out },
                     );
-                    if uniform { Tile::All(out[0]) } else { Tile::At(out.as_ptr()) }
+                    (if uniform { Tile::All(out[0]) } else { Tile::At(out.as_ptr()) }, true)
                 }
             };
-            self.values.push(value);
-        }
+            self.values[index] = value;
+            varies
+        });
+    }
 
-        let mut totals = self.totals.iter_mut();
+    fn store(&mut self, area: Area) {
+        let (isa, len, mut totals) = (self.isa, area.len(), self.totals.iter_mut());
         for (store, view) in self.body.stores.iter().zip(&self.task.writes) {
-            let value = match words(self.values[store.value]) {
+            let (staging, own) = self.registers.split_at_mut(1);
+            let value = match self.values[store.value].words(len) {
                 Words::Each(words) => words,
                 all => {
-                    let out = register(self.body.registers[store.value] + 1);
+                    let out = &mut own[self.body.registers[store.value]].0[..len];
                     Routine::Copy.apply(isa, &[all], out);
                     out
                 }
             };
             match store.reducer.and_then(|reducer| Some((reducer, totals.next()?))) {
                 Some((reducer, totals)) => {
-                    patch(view, Address(totals.as_mut_ptr().cast()), size_of::<f64>()).reduce(
-                        isa,
-                        reducer,
-                        cast_slice(value),
-                    );
+                    let totals =
+                        area.of(view, Address(totals.as_mut_ptr().cast()), size_of::<f64>());
+                    totals.reduce(isa, reducer, cast_slice(value));
                 }
-                None => patch(view, self.frame.address(view), view.dtype.bytes()).store(
-                    isa,
-                    view.dtype,
-                    value,
-                    register(0),
-                ),
+                None => {
+                    let patch = area.of(view, self.frame.address(view), view.dtype.bytes());
+                    patch.store(isa, view.dtype, value, &mut staging[0].0[..len]);
+                }
             }
         }
     }

@@ -63,8 +63,7 @@ impl Machine<'_> {
             let _span =
                 tracing::trace_span!(target: "meshloom::device", "task", device, op = task.name())
                     .entered();
-            let epilogue =
-                matches!(task.kernel, Kernel::Dot { epilogue: true }).then(|| tasks.next());
+            let epilogue = task.has_epilogue().then(|| tasks.next());
             self.task(frame, task, epilogue.flatten())?;
         }
         Ok(plan.outputs.iter().map(|&block| blocks[block].clone()).collect())
@@ -78,7 +77,7 @@ impl Machine<'_> {
                 let (from, to) = (&task.reads[0], &task.writes[0]);
                 strided::Walk::new(from, to).copy(frame.address(from), frame.address(to));
             }
-            Kernel::Dot { .. } => dot::run(team, frame, task, epilogue),
+            Kernel::Dot { limited, .. } => dot::run(team, frame, task, *limited, epilogue),
             Kernel::Attention { scale } => attention::forward(team, frame, task, *scale),
             Kernel::AttentionBackward { scale } => attention::backward(team, frame, task, *scale),
             Kernel::Norm { epsilon } => rows::norm(team, frame, task, *epsilon),

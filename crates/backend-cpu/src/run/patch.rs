@@ -2,10 +2,11 @@
 
 use bytemuck::cast_slice_mut;
 use meshloom_ir::{DType, Reducer};
-use meshloom_kernels::{self as kernels, Isa, Matrix, MatrixMut, Narrow};
+use meshloom_kernels::{self as kernels, Isa, Matrix, MatrixMut, Narrow, Words};
 
 use super::Address;
 use super::strided::copy_row;
+use crate::view::View;
 
 /// A value of a loop on the current tile: a word for every element, or one for all.
 #[derive(Clone, Copy)]
@@ -14,13 +15,50 @@ pub(super) enum Tile {
     All(u32),
 }
 
+impl Tile {
+    pub(super) fn words<'a>(self, len: usize) -> Words<'a> {
+        match self {
+            // SAFETY: it points to a register or an operand with a word for each element.
+            Self::At(start) => Words::Each(unsafe { std::slice::from_raw_parts(start, len) }),
+            Self::All(word) => Words::All(word),
+        }
+    }
+}
+
+/// A tile's place: an index of the outer dimensions, and a rectangle of the last two.
+#[derive(Clone, Copy)]
+pub(super) struct Area {
+    pub plane: usize,
+    pub corner: [usize; 2],
+    pub shape: [usize; 2],
+}
+
+impl Area {
+    pub(super) fn len(self) -> usize {
+        self.shape[0] * self.shape[1]
+    }
+
+    /// This part of a view whose elements have `width` bytes and start at `first`.
+    pub(super) fn of(self, view: &View, first: Address, width: usize) -> Patch {
+        let outer = view.rank() - 2;
+        let strides = [view.strides[outer], view.strides[outer + 1]];
+        let within = self.corner[0] as isize * strides[0] + self.corner[1] as isize * strides[1];
+        Patch {
+            start: first.step(view.locate(outer, self.plane) + within, width),
+            width,
+            shape: self.shape,
+            strides,
+        }
+    }
+}
+
 /// A view on the current tile.
 #[derive(Clone, Copy)]
 pub(super) struct Patch {
-    pub start: Address,
-    pub width: usize,
-    pub shape: [usize; 2],
-    pub strides: [isize; 2],
+    start: Address,
+    width: usize,
+    shape: [usize; 2],
+    strides: [isize; 2],
 }
 
 impl Patch {
@@ -74,6 +112,16 @@ impl Patch {
                     cols,
                 );
             }
+        }
+    }
+
+    /// Starts to fetch what follows a dense patch.
+    pub(super) fn prefetch_next(self) {
+        if self.is_dense() {
+            let bytes = self.shape[0] * self.shape[1] * self.width;
+            (bytes..2 * bytes)
+                .step_by(64)
+                .for_each(|at| kernels::prefetch(self.start.0.wrapping_add(at)));
         }
     }
 

@@ -79,6 +79,16 @@ impl Maker {
         self.b.unary(UnaryOp::Floor, x)
     }
 
+    /// `x` with zeros from index `limit` of one dimension on.
+    fn masked(&mut self, x: Value, dim: usize, limit: Value) -> Value {
+        let shape = self.b.shape(x).to_vec();
+        let (index, limit) =
+            (self.b.iota(&[shape[dim]], 0), self.b.broadcast(limit, &[shape[dim]], &[]));
+        let keep = self.b.compare(Direction::Lt, index, limit);
+        let keep = self.b.broadcast(keep, &shape, &[dim]);
+        self.b.mask(keep, x, 0)
+    }
+
     fn step(&mut self, sizes: [usize; 3]) -> Value {
         let x = self.recent();
         let (shape, dim) = (self.b.shape(x).to_vec(), self.below(2));
@@ -107,6 +117,13 @@ impl Maker {
             8..=10 => {
                 let size = sizes[self.below(3)];
                 let other = self.shaped(&[shape[dim], size]);
+                let [x, other] = match self.below(3) {
+                    0 => {
+                        let limit = self.b.input(Type::scalar(DType::I32));
+                        [(x, dim), (other, 0)].map(|(value, dim)| self.masked(value, dim, limit))
+                    }
+                    _ => [x, other],
+                };
                 let mut product = self.b.dot(x, other, &[], &[(dim, 0)]);
                 if self.below(2) == 0 {
                     product = self.b.transpose(product, &[1, 0]);

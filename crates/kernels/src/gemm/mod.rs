@@ -113,7 +113,7 @@ const BLOCK_PER_LANE: usize = 4608;
 /// Rows at most this far apart are as good as packed.
 const COMPACT: usize = 128;
 /// The elements that an epilogue is given at once.
-const EPILOGUE_BLOCK: usize = 3072;
+const EPILOGUE_BLOCK: usize = 1024;
 
 thread_local!(static PACKED: Scratch = const { Scratch::new(Vec::new()) });
 

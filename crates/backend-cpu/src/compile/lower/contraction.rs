@@ -1,13 +1,20 @@
 //! Contractions and convolutions as batches of matrix products.
 
-use meshloom_ir::{DotDims, Scalar, Type, WindowDim};
+use meshloom_ir::{DType, Direction, DotDims, Graph, Op, Scalar, Type, Value, WindowDim};
 
 use super::Lowering;
 use crate::plan::Kernel;
 use crate::view::{Dims, View};
 
 impl Lowering<'_> {
-    pub(super) fn dot(&mut self, a: &View, b: &View, dims: &DotDims, out: &View) {
+    pub(super) fn dot(
+        &mut self,
+        a: &View,
+        b: &View,
+        dims: &DotDims,
+        limit: Option<View>,
+        out: &View,
+    ) {
         let (a_batch, b_batch): (Vec<_>, Vec<_>) = dims.batch.iter().copied().unzip();
         let mut contract = dims.contract.clone();
         contract
@@ -19,18 +26,29 @@ impl Lowering<'_> {
 
         let batch = dims.batch.len();
         let shape = [&a.shape[..=batch], &b.shape[batch + 1..]].concat();
-        let product = Kernel::Dot { epilogue: false };
+        let limit = limit.map(|limit| self.stored(&limit));
+        let product = Kernel::Dot { epilogue: false, limited: limit.is_some() };
+        let reads = |a, b| [a, b].into_iter().chain(limit).collect();
         match out.reshaped(&shape) {
-            Some(c) if c.has_dense_rows() => self.push(product, vec![a, b], vec![c]),
+            Some(c) if c.has_dense_rows() => self.push(product, reads(a, b), vec![c]),
             Some(c) if flipped(&c).has_dense_rows() => {
-                self.push(product, vec![flipped(&b), flipped(&a)], vec![flipped(&c)]);
+                self.push(product, reads(flipped(&b), flipped(&a)), vec![flipped(&c)]);
             }
             _ => {
                 let dense = self.fresh(&out.ty());
-                self.push(product, vec![a, b], vec![View::dense(dense.slot, out.dtype, &shape)]);
+                self.push(product, reads(a, b), vec![View::dense(dense.slot, out.dtype, &shape)]);
                 self.copy(&dense, out);
             }
         }
+    }
+
+    /// If both operands are zeroed from the same index of their one contracted dimension, as the
+    /// padding of uneven shards is: the operands without their masks, and that index.
+    pub(super) fn unmasked(&self, operands: &[Value], dims: &DotDims) -> Option<[View; 3]> {
+        let &[(left, right)] = &dims.contract[..] else { return None };
+        let (a, limit) = masked_from(self.graph, operands[0], left)?;
+        let (b, other) = masked_from(self.graph, operands[1], right)?;
+        (limit == other).then(|| [a, b, limit].map(|value| self.view(value)))
     }
 
     /// Multiplies the kernel with a view of every window of `x`.
@@ -54,7 +72,7 @@ impl Lowering<'_> {
         };
         let out = self.fresh(ty);
         let groups_first: Vec<_> = [group].into_iter().chain(0..group).chain([channel]).collect();
-        self.dot(&patches.permuted(&order), kernel, &dims, &out.permuted(&groups_first));
+        self.dot(&patches.permuted(&order), kernel, &dims, None, &out.permuted(&groups_first));
         out
     }
 
@@ -78,6 +96,27 @@ impl Lowering<'_> {
         let matrices = self.reshaped(&ordered, &shape);
         if flip { flipped(&matrices) } else { matrices }
     }
+}
+
+/// Reads `value` as `select(index along dim < limit, x, 0)`, and gives `x` and the scalar `limit`.
+fn masked_from(graph: &Graph, value: Value, mut dim: usize) -> Option<(Value, Value)> {
+    let select = graph.producer(value).filter(|node| node.op == Op::Select)?;
+    let mut test = graph.producer(select.operands[0])?;
+    if let Op::Broadcast { dims, shape } = &test.op {
+        let inner = dims
+            .iter()
+            .position(|&to| to == dim)
+            .filter(|&at| graph.shape(test.operands[0])[at] == shape[dim])?;
+        (dim, test) = (inner, graph.producer(test.operands[0])?);
+    }
+    let (Op::Compare(Direction::Lt), &[index, limit]) = (&test.op, &test.operands[..]) else {
+        return None;
+    };
+    let counts = matches!(&graph.producer(index)?.op, Op::Iota { dim: along, ty } if *along == dim && ty.dtype == DType::I32);
+    let limit =
+        graph.producer(limit).filter(|node| matches!(node.op, Op::Broadcast { .. }))?.operands[0];
+    let zeroes = graph.splat(select.operands[2])?.float() == 0.0;
+    (counts && zeroes && graph.shape(limit).is_empty()).then_some((select.operands[1], limit))
 }
 
 /// The view with its last two dimensions exchanged.

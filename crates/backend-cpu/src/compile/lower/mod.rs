@@ -12,23 +12,20 @@ use crate::plan::{Kernel, Place, Plan, Task};
 use crate::view::{Slot, View};
 
 pub(super) fn lower(graph: &Graph, aliases: &[(usize, usize)]) -> Result<Draft> {
-    let mut l = Lowering { draft: Draft::default(), graph, transposes: sole_transposes(graph) };
-    let mut views = vec![None; graph.value_count()];
+    let (transposes, views) = (sole_transposes(graph), vec![None; graph.value_count()]);
+    let mut l = Lowering { draft: Draft::default(), graph, transposes, views };
     for (index, &input) in graph.inputs().iter().enumerate() {
-        views[input.index()] = Some(l.placed(graph.ty(input), Some(Place::Block(index))));
+        l.views[input.index()] = Some(l.placed(graph.ty(input), Some(Place::Block(index))));
     }
     l.draft.arguments = graph.inputs().len();
-    let view = |views: &[Option<View>], value: &Value| {
-        views[value.index()].clone().expect("a value is defined before it is read")
-    };
     for node in graph.nodes() {
-        let operands: Vec<_> = node.operands.iter().map(|value| view(&views, value)).collect();
+        let operands: Vec<_> = node.operands.iter().map(|&value| l.view(value)).collect();
         for (value, result) in node.results.iter().zip(l.node(node, &operands)?) {
-            views[value.index()] = Some(result);
+            l.views[value.index()] = Some(result);
         }
     }
-    for output in graph.outputs() {
-        let slot = l.returned(&view(&views, output));
+    for &output in graph.outputs() {
+        let slot = l.returned(&l.view(output));
         l.draft.outputs.push(slot);
     }
     let mut draft = l.draft;
@@ -44,6 +41,7 @@ struct Lowering<'a> {
     graph: &'a Graph,
     /// For each value whose only reader is a transpose, that permutation.
     transposes: Vec<Option<&'a [usize]>>,
+    views: Vec<Option<View>>,
 }
 
 fn sole_transposes(graph: &Graph) -> Vec<Option<&[usize]>> {
@@ -59,6 +57,10 @@ fn sole_transposes(graph: &Graph) -> Vec<Option<&[usize]>> {
 }
 
 impl Lowering<'_> {
+    fn view(&self, value: Value) -> View {
+        self.views[value.index()].clone().expect("a value is defined before it is read")
+    }
+
     fn node(&mut self, node: &Node, x: &[View]) -> Result<Vec<View>> {
         let types = self.graph.types(&node.results);
         if types.iter().all(|ty| ty.elements() == 0) {
@@ -111,7 +113,10 @@ impl Lowering<'_> {
             Op::ReduceWindow { window, reducer } => self.reduce_window(&x[0], window, *reducer, ty),
             Op::Dot { dims, .. } if is_f32 => {
                 let out = self.fresh_for(ty, self.transposes[node.results[0].index()]);
-                self.dot(&x[0], &x[1], dims, &out);
+                match self.unmasked(&node.operands, dims) {
+                    Some([a, b, limit]) => self.dot(&a, &b, dims, Some(limit), &out),
+                    None => self.dot(&x[0], &x[1], dims, None, &out),
+                }
                 Some(out)
             }
             Op::Conv { window, .. } if is_f32 => Some(self.conv(&x[0], &x[1], window, ty)),

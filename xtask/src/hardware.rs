@@ -1,0 +1,25 @@
+//! `cargo xtask hardware`.
+
+use anyhow::Result;
+
+use crate::shell::{self, cargo};
+
+/// Runs the conformance kit and a few training steps on this machine's accelerator.
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// The backend.
+    #[arg(value_parser = ["gpu", "tpu", "xla-cpu"])]
+    backend: String,
+    /// The mesh to train on.
+    #[arg(long, default_value = "data=1")]
+    mesh: String,
+}
+
+pub(crate) fn run(args: &Args) -> Result<()> {
+    shell::run(cargo("run --release -- backends --check").arg(&args.backend))?;
+    shell::run(cargo("run --release -- train --steps 20 --backend").args([
+        &args.backend,
+        "--mesh",
+        &args.mesh,
+    ]))
+}
