@@ -45,7 +45,7 @@ pub(crate) fn ladders(graph: &Graph, job: &Job, reshape: bool) -> Vec<Vec<Family
             axis.as_ref().and_then(|name| mesh.named_axis(name).ok()).map_or(1, |axis| axis.size());
         let most = rows.min(MOST_MICROBATCHES);
         // A pipeline needs many microbatches to fill it; without one they only save memory.
-        let fewest = if ranks > 1 { (4 * ranks).min(most) } else { 1 };
+        let fewest = if ranks > 1 { (8 * ranks).min(most) } else { 1 };
         let doubling = std::iter::successors(Some(fewest), |&count| {
             Some(2 * count).filter(|&next| next <= most)
         });

@@ -10,13 +10,16 @@ use crate::families::{Family, ladders};
 use crate::{Error, Result};
 
 /// The prices on memory, as the times that a held byte could be sent over the fast links instead.
-/// The first only breaks ties, and the last gives up any time for memory.
-const PRICES: [f64; 5] = [1e-4, 0.1, 1.0, 10.0, 1e4];
-/// The most plans of one family that are compiled.
+/// The first only breaks ties.
+const PRICES: [f64; 4] = [1e-4, 0.3, 3.0, 30.0];
+/// The price at which any time is given up for memory.
+const ANY_PRICE: f64 = 1e4;
+/// The most plans of one family that are compiled, and the most meshes that go up a ladder.
 const COMPILED: usize = 3;
+const CLIMBERS: usize = 3;
 /// How far a score may be off: plans that it puts this far past the limit or the best still count.
 const MEMORY_DOUBT: f64 = 1.25;
-const TIME_DOUBT: f64 = 1.02;
+const TIME_DOUBT: f64 = 1.01;
 
 /// What the search may change, and what it must meet.
 #[derive(Clone, Debug, Default)]
@@ -66,33 +69,20 @@ pub struct Candidate {
 pub fn search(graph: &Graph, job: &Job, options: &Options) -> Result<Found> {
     let _span = tracing::info_span!("search").entered();
     let limit = options.memory_limit.or(job.request.target.memory).unwrap_or(u64::MAX);
-    let mut state = Search { graph, limit, best: None, leanest: None, seen: Vec::new() };
+    let mut state = Search { graph, limit, best: None, seen: Vec::new() };
     let ladders = ladders(graph, job, options.reshape_mesh);
     for (number, ladder) in ladders.iter().enumerate() {
-        for (rung, family) in ladder.iter().enumerate() {
-            match state.weigh(family) {
-                Ok(Verdict::TooLarge) => {}
-                Ok(Verdict::Settled) => break,
-                // What the job itself asks for must work. A choice of the search's need not.
-                Err(error) if (number, rung) == (0, 0) => return Err(error),
-                Err(error) => {
-                    tracing::debug!(%error, "a family does not apply");
-                    break;
-                }
-            }
+        match state.climb(ladder) {
+            // What the job itself asks for must work. A choice of the search's need not.
+            Err(error) if number == 0 && state.seen.is_empty() => return Err(error),
+            Err(error) => tracing::debug!(%error, "a family does not apply"),
+            Ok(()) => {}
         }
     }
-    let (chosen, lowered) = match (state.best.take(), state.leanest.take()) {
-        (Some(best), _) => best,
-        (None, leanest) => {
-            let (family, trial) = leanest.expect("the first family was weighed");
-            let last = state.compile(family, &Expanded::new(graph, &family.job)?, &trial)?;
-            if let (Some(limit), false) = (options.memory_limit, last.0.fits) {
-                return Err(Error::DoesNotFit { limit, needed: last.0.peak_bytes });
-            }
-            last
-        }
-    };
+    let (chosen, lowered) = state.best.take().map_or_else(|| state.leanest(&ladders), Ok)?;
+    if let (Some(limit), false) = (options.memory_limit, chosen.fits) {
+        return Err(Error::DoesNotFit { limit, needed: chosen.peak_bytes });
+    }
     Ok(Found { lowered, candidates: ranked(chosen, state.seen) })
 }
 
@@ -117,13 +107,10 @@ struct Search<'a> {
     graph: &'a Graph,
     limit: u64,
     best: Option<(Candidate, Lowered)>,
-    /// The plan with the least memory at the highest price, which does not depend on the limit.
-    leanest: Option<(&'a Family, Trial)>,
     seen: Vec<Candidate>,
 }
 
 /// A mesh and a price, and their score.
-#[derive(Clone)]
 struct Trial {
     mesh: Mesh,
     price: f64,
@@ -131,81 +118,120 @@ struct Trial {
     bytes: f64,
 }
 
-enum Verdict {
-    /// The next rung of the ladder would only be slower.
-    Settled,
-    /// The family's fastest plan needs too much memory.
-    TooLarge,
-}
-
-impl<'a> Search<'a> {
-    fn weigh(&mut self, family: &'a Family) -> Result<Verdict> {
-        let expanded = Expanded::new(self.graph, &family.job)?;
-        let mut trials = self.score(family, &expanded)?;
-        trials.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
-        for trial in trials.iter().filter(|trial| trial.price == PRICES[PRICES.len() - 1]) {
-            if self.leanest.as_ref().is_none_or(|(_, leanest)| trial.bytes < leanest.bytes) {
-                self.leanest = Some((family, trial.clone()));
+impl Search<'_> {
+    /// Goes up a ladder until a family's fastest plan fits, since the next would only be slower.
+    fn climb(&mut self, ladder: &[Family]) -> Result<()> {
+        let (mut meshes, mut rung) = (ladder[0].meshes.clone(), 0);
+        while let Some(family) = ladder.get(rung) {
+            let expanded = Expanded::new(self.graph, &family.job)?;
+            let trials = self.score(family, &expanded, &meshes, &PRICES)?;
+            self.seen.extend(trials.iter().map(|own| candidate(family, own, self.limit)));
+            if self.weigh(family, &expanded, &trials)? {
+                break;
+            }
+            // Each rung at best halves the memory, so those that cannot be enough are skipped.
+            let least = trials.iter().map(|own| own.bytes).fold(f64::INFINITY, f64::min);
+            let skipped =
+                ((least / self.limit as f64).log2() as usize).min(ladder.len() - 1 - rung);
+            rung += skipped.max(1);
+            meshes.clear();
+            for trial in trials {
+                if meshes.len() < CLIMBERS && !meshes.contains(&trial.mesh) {
+                    meshes.push(trial.mesh);
+                }
             }
         }
-        self.seen.extend(trials.iter().map(|own| candidate(family, own, self.limit)));
+        Ok(())
+    }
 
+    /// Compiles the trials that may beat the best. Says whether the fastest either fits or loses.
+    fn weigh(&mut self, family: &Family, expanded: &Expanded, trials: &[Trial]) -> Result<bool> {
         // A compiled plan shows how far the scores of its family are off.
         let (mut memory_error, mut time_error, mut compiled) = (1.0 / MEMORY_DOUBT, 1.0, 0);
-        let mut verdict = Verdict::TooLarge;
+        let mut settled = trials[0].seconds > self.to_beat();
         for (place, trial) in trials.iter().enumerate() {
-            let beaten = self
-                .best
-                .as_ref()
-                .is_some_and(|(best, _)| trial.seconds * time_error > best.seconds * TIME_DOUBT);
-            if beaten || compiled == COMPILED {
-                return Ok(if beaten && place == 0 { Verdict::Settled } else { verdict });
+            if trial.seconds * time_error > self.to_beat() || compiled == COMPILED {
+                break;
             }
             if trial.bytes * memory_error > self.limit as f64 {
                 continue;
             }
-            let (plan, lowered) = self.compile(family, &expanded, trial)?;
-            (memory_error, time_error) = (
-                plan.peak_bytes as f64 / trial.bytes.max(1.0),
-                plan.seconds / trial.seconds.max(f64::MIN_POSITIVE),
-            );
+            let (plan, lowered) = self.compile(family, expanded, trial)?;
+            memory_error = plan.peak_bytes as f64 / trial.bytes.max(1.0);
+            time_error = plan.seconds / trial.seconds.max(f64::MIN_POSITIVE);
             compiled += 1;
-            if plan.fits && place == 0 {
-                verdict = Verdict::Settled;
-            }
+            settled |= plan.fits && place == 0;
             if plan.fits && self.best.as_ref().is_none_or(|(best, _)| plan.seconds < best.seconds) {
                 self.best = Some((plan, lowered));
             }
         }
-        Ok(verdict)
+        Ok(settled)
     }
 
-    /// For each mesh, raises the price until the plan fits with room to spare, or is too slow.
-    fn score(&self, family: &Family, expanded: &Expanded) -> Result<Vec<Trial>> {
+    fn to_beat(&self) -> f64 {
+        self.best.as_ref().map_or(f64::INFINITY, |(best, _)| best.seconds * TIME_DOUBT)
+    }
+
+    /// The plan with the least memory. It does not depend on the limit, so its size is a limit that
+    /// works.
+    fn leanest<'f>(&mut self, ladders: &'f [Vec<Family>]) -> Result<(Candidate, Lowered)> {
+        let mut all = Vec::new();
+        for ladder in ladders {
+            // The first rung stands in when the graph takes no microbatches.
+            let expand =
+                |family: &'f Family| Some((family, Expanded::new(self.graph, &family.job).ok()?));
+            let Some((family, expanded)) =
+                ladder.last().and_then(expand).or_else(|| expand(&ladder[0]))
+            else {
+                continue;
+            };
+            let trials = self.score(family, &expanded, &family.meshes, &[ANY_PRICE])?;
+            all.extend(trials.into_iter().map(|trial| (family, trial)));
+        }
+        let (family, trial) = all
+            .iter()
+            .min_by(|a, b| a.1.bytes.total_cmp(&b.1.bytes))
+            .expect("the job itself compiles");
+        self.compile(family, &Expanded::new(self.graph, &family.job)?, trial)
+    }
+
+    /// For each mesh, raises the price until the plan fits with room to spare, or is hopeless. The
+    /// trials come fastest first.
+    fn score(
+        &self,
+        family: &Family,
+        expanded: &Expanded,
+        meshes: &[Mesh],
+        prices: &[f64],
+    ) -> Result<Vec<Trial>> {
         let _span = tracing::info_span!("score").entered();
-        let to_beat =
-            self.best.as_ref().map_or(f64::INFINITY, |(best, _)| best.seconds * TIME_DOUBT);
+        let (ranks, microbatches) = (family.ranks as f64, family.job.pipelining.microbatches);
         let explorer = |score: &dyn Fn(&Request) -> Score| {
-            let mut trials = Vec::new();
-            for mesh in &family.meshes {
-                for price in PRICES {
+            let mut trials: Vec<Trial> = Vec::new();
+            for mesh in meshes {
+                for (step, &price) in prices.iter().enumerate() {
                     let score = score(&request(family, expanded, mesh, price)?);
-                    let (ranks, in_flight) = (
-                        family.ranks as f64,
-                        family.ranks.min(family.job.pipelining.microbatches) as f64,
-                    );
                     let seconds = score.seconds / ranks * family.stretch();
-                    let bytes = (score.step_bytes + in_flight * score.microbatch_bytes) / ranks;
-                    tracing::debug!(%mesh, family.job.remat, family.job.pipelining.microbatches, price, seconds, bytes);
-                    trials.push(Trial { mesh: mesh.clone(), price, seconds, bytes });
-                    if seconds > to_beat || (self.limit as f64 > 3.0 * bytes) {
+                    let bytes = (score.step_bytes
+                        + ranks.min(microbatches as f64) * score.microbatch_bytes)
+                        / ranks;
+                    tracing::debug!(%mesh, family.job.remat, microbatches, price, seconds, bytes);
+                    if step == 0 || trials.last().is_some_and(|last| bytes < 0.99 * last.bytes) {
+                        trials.push(Trial { mesh: mesh.clone(), price, seconds, bytes });
+                    }
+                    let load = bytes / self.limit as f64;
+                    if seconds > self.to_beat()
+                        || load * MEMORY_DOUBT.powi(2) < 1.0
+                        || (step > 0 && load > 2.0)
+                    {
                         break;
                     }
                 }
             }
+            trials.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
             Ok(trials)
         };
-        let first = request(family, expanded, &family.meshes[0], 0.0)?;
+        let first = request(family, expanded, &meshes[0], 0.0)?;
         explore(expanded.graph(), &first, explorer).map_err(meshloom_pipeline::Error::from)?
     }
 

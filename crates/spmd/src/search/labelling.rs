@@ -94,8 +94,14 @@ impl<'a> Labelling<'a> {
         self.labels.into_iter().map(|label| label.strategy).collect()
     }
 
+    /// What the search minimises.
+    pub(super) fn total(&mut self) -> f64 {
+        let holding = |(site, label): (usize, &Label)| label.cost - self.running(site, label);
+        self.labels.iter().enumerate().map(holding).sum::<f64>() + self.score().seconds
+    }
+
     /// Adds up the labelling, without the price of memory.
-    pub(super) fn score(mut self) -> Score {
+    pub(super) fn score(&mut self) -> Score {
         let (problem, mut score) = (self.problem, Score::default());
         score.seconds =
             (0..problem.sites.len()).map(|site| self.running(site, &self.labels[site])).sum();

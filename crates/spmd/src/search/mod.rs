@@ -7,6 +7,8 @@
 
 mod choose;
 mod cut;
+#[cfg(test)]
+mod exhaustive;
 mod fold;
 mod labelling;
 mod problem;
@@ -20,12 +22,14 @@ use self::labelling::Labelling;
 use self::problem::Problem;
 pub(crate) use self::problem::Scope;
 use self::propose::Sweep;
-use crate::cost::Prices;
+use crate::cost::{Prices, flops};
 use crate::strategy::Strategy;
 use crate::{Freedom, Request, Score};
 
 /// The most sweeps over all moves in a phase. This, not the clock, bounds the effort.
 const SWEEPS: usize = 4;
+/// The most that the number of restarts times the number of sites may come to.
+const RESTART_BUDGET: usize = 600;
 
 /// A strategy for each site of a graph.
 pub(crate) struct Solution<'g> {
@@ -103,7 +107,36 @@ fn solve<'a>(problem: &'a Problem<'a>, request: &'a Request) -> Labelling<'a> {
         labelling.keep_sharing_and_outputs();
     }
     improve(&mut labelling, &axes, true);
+    if request.freedom != Freedom::Propagate {
+        restart(&mut labelling, &axes);
+    }
     labelling
+}
+
+/// Leaves a local minimum, as far as the budget goes: forces a whole move on the labelling, improves
+/// that, and keeps it if it ends cheaper.
+fn restart(labelling: &mut Labelling<'_>, axes: &[Axis]) {
+    let problem = labelling.problem;
+    let contractions = problem
+        .sites
+        .iter()
+        .enumerate()
+        .filter(|(_, site)| site.node.is_some_and(|(graph, node)| flops(graph, node) > 0.0));
+    let factors = contractions
+        .flat_map(|(index, site)| (0..site.rule.factors.len()).map(move |factor| (index, factor)));
+    let starts = factors.flat_map(|start| axes.iter().map(move |&axis| (start, axis)));
+    for ((site, factor), axis) in starts.take(RESTART_BUDGET / problem.sites.len().max(1)) {
+        let mut sweep = Sweep::new(problem, axis);
+        let Some(seed) = sweep.seeds(labelling, site, factor).pop() else { continue };
+        let (before, cost) = (labelling.labels.clone(), labelling.total());
+        for (site, label) in sweep.grow(labelling, site, seed) {
+            labelling.labels[site] = label;
+        }
+        improve(labelling, axes, true);
+        if labelling.total() >= cost {
+            labelling.labels = before;
+        }
+    }
 }
 
 /// Moves start from the constraints, and with `anywhere` also from every factor of every op.

@@ -132,7 +132,12 @@ impl Sweep {
         };
         for (dim, axes) in dims.iter().zip(&offer.dims).filter(|(_, axes)| axes.overlaps(self.axis))
         {
-            strategy.split(rule, dim, axes)?;
+            let before = strategy.clone();
+            strategy.split(rule, dim, &self.blend(&before, dim, axes))?;
+            if !labelling.permits(site, &strategy) {
+                strategy = before;
+                strategy.split(rule, dim, axes)?;
+            }
         }
         if linear {
             add_pending(&mut strategy, &offer.pending, self.axis);
@@ -140,6 +145,26 @@ impl Sweep {
         let takes_part =
             self.factors(&strategy).next().is_some() || strategy.pending.overlaps(self.axis);
         (takes_part && labelling.permits(site, &strategy)).then_some(strategy)
+    }
+
+    /// The axes for a dimension that is offered `offer`, such that the site's other axes stay where
+    /// they are. One that already splits the dimension follows as a minor axis, so a stored weight
+    /// keeps its own split within the offered one.
+    fn blend(&self, strategy: &Strategy, dim: &[u8], offer: &Axes) -> Axes {
+        let own: Axes = dim
+            .iter()
+            .flat_map(|&factor| strategy.factors[usize::from(factor)].iter().copied())
+            .collect();
+        let elsewhere = strategy
+            .factors
+            .iter()
+            .chain([&strategy.pending])
+            .flat_map(|axes| axes.without(&own).to_vec());
+        let offered = offer.without(&Vec::from_iter(elsewhere));
+        let pieces: Vec<_> = offered.iter().flat_map(|axis| axis.pieces(&[self.axis])).collect();
+        let last =
+            pieces.iter().rposition(|piece| piece.overlaps(self.axis)).map_or(0, |last| last + 1);
+        pieces[..last].iter().chain(&*own.without(&pieces[..last])).copied().collect()
     }
 
     fn factors(&self, strategy: &Strategy) -> impl Iterator<Item = usize> {

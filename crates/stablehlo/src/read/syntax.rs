@@ -50,8 +50,7 @@ pub(super) fn statements<'a>(tokens: &'a [Token<'a>]) -> Parsed<Vec<Statement<'a
             return Err(call.first().unwrap_or(first).fault("expected an op"));
         }
         let starts = |&at: &usize| {
-            let continues =
-                call[at - 1].is("applies") || call[at - 1].is("=") || call[at - 1].is(",");
+            let continues = matches!(call[at - 1].word(), Some("applies" | "=" | "," | "@"));
             !continues && (starts_op(&call[at..]) || assignment_len(&call[at..]).is_some())
         };
         let (own, after) = call.split_at((1..call.len()).find(starts).unwrap_or(call.len()));

@@ -1,18 +1,20 @@
 //! Runs a partitioned program on shards, and compares every replica with one device.
 
-use meshloom_ir::{Graph, Literal, Scalar};
-use meshloom_mesh::{Device, Mesh, MeshShape};
-use meshloom_sharding::Sharding;
-use meshloom_spmd::{Partitioned, Request, partition};
+use meshloom::backend::{Program, connect};
+use meshloom::ir::{Graph, Literal, Scalar};
+use meshloom::mesh::{Device, Mesh, MeshShape};
+use meshloom::sharding::Sharding;
+use meshloom::spmd::{Partitioned, Request, partition};
 
-pub(crate) fn mesh(shape: &str) -> Mesh {
+pub(super) fn mesh(shape: &str) -> Mesh {
     let shape: MeshShape = shape.parse().unwrap();
     Mesh::with_shape((0..shape.size()).map(|id| Device::new("test", id)), shape).unwrap()
 }
 
 /// Returns the program, and the outputs of one device.
 #[track_caller]
-pub(crate) fn check(
+pub(super) fn check(
+    backend: &str,
     graph: &Graph,
     request: &Request,
     inputs: &[Literal],
@@ -38,13 +40,16 @@ pub(crate) fn check(
             .all(|(pin, axes)| pin.as_ref().is_none_or(|pin| pin == axes));
         assert!(met && sharding.pending.is_empty(), "{sharding:?} does not meet {demand:?}");
     }
+    let client = connect(backend, &Default::default()).unwrap();
+    let devices = client.devices(request.mesh.size()).unwrap();
+    let put = |at: usize, x, sharding| client.put(devices[at], &shard(x, sharding, at)).unwrap();
     let shards =
-        |position| inputs.iter().zip(&program.inputs).map(|(x, s)| shard(x, s, position)).collect();
-    let got = meshloom_eval::run_on_devices(
-        &program.graph,
-        (0..request.mesh.size()).map(shards).collect(),
-    )
-    .unwrap();
+        |at| inputs.iter().zip(&program.inputs).map(|(x, sharding)| put(at, x, sharding)).collect();
+    let got = client
+        .compile(&Program::new(program.graph.clone(), devices.clone()))
+        .unwrap()
+        .run((0..devices.len()).map(shards).collect())
+        .unwrap();
     let expected = meshloom_eval::run(graph, inputs).unwrap();
     for (position, outputs) in got.iter().enumerate() {
         for (index, (got, whole)) in outputs.iter().zip(&expected).enumerate() {
@@ -53,9 +58,12 @@ pub(crate) fn check(
                 .iter()
                 .filter(|x| x.is_finite())
                 .fold(1.0, |most, x| x.abs().max(most));
-            let slack = scale * if whole.ty().dtype.bytes() == 8 { 1e-9 } else { 1e-5 };
-            for (got, place) in got.scalars().zip(places(whole, &program.outputs[index], position))
-            {
+            let slack = scale * if whole.ty().dtype.bytes() == 8 { 1e-9 } else { 1e-4 };
+            for (got, place) in client.get(got).unwrap().scalars().zip(places(
+                whole,
+                &program.outputs[index],
+                position,
+            )) {
                 let Some(want) = place.map(|place| whole.get(place)) else { continue };
                 let same = got == want
                     || (got.float() - want.float()).abs() <= slack

@@ -2,18 +2,19 @@
 
 use std::sync::Arc;
 
-use meshloom_ir::{
+use meshloom::ir::{
     Activation, BinaryOp, Builder, Composite, DType, Direction, Graph, IndexDims, Literal, Op,
     Padding, Real, Reducer, Type, UnaryOp, Value, WindowDim,
 };
-use meshloom_mesh::{Axes, Mesh};
-use meshloom_sharding::Constraint;
+use meshloom::mesh::{Axes, Mesh};
+use meshloom::sharding::Constraint;
 
-const FLOAT: DType = DType::F64;
-
-pub(crate) struct Generator {
-    pub(crate) mesh: Mesh,
-    pub(crate) inputs: Vec<Literal>,
+pub(super) struct Generator {
+    pub(super) mesh: Mesh,
+    pub(super) inputs: Vec<Literal>,
+    pub(super) float: DType,
+    /// Whether to keep to the ops that have derivatives.
+    smooth: bool,
     state: u64,
     b: Builder,
     /// The float results so far.
@@ -21,10 +22,12 @@ pub(crate) struct Generator {
 }
 
 impl Generator {
-    pub(crate) fn new(seed: u64, mesh: Mesh) -> Self {
+    pub(super) fn new(seed: u64, mesh: Mesh) -> Self {
         Self {
             mesh,
             inputs: Vec::new(),
+            float: DType::F64,
+            smooth: false,
             state: seed.wrapping_mul(0xD129_0D3B_5A5A_A5A5),
             b: Builder::new(),
             pool: Vec::new(),
@@ -32,13 +35,29 @@ impl Generator {
     }
 
     /// Returns the last result and one other.
-    pub(crate) fn forward(&mut self) -> Graph {
+    pub(super) fn forward(&mut self, ops: usize) -> Graph {
+        (0..ops).for_each(|_| self.add_op());
         let outputs = [self.pool[self.pool.len() - 1], self.pick(&self.pool.clone())];
         std::mem::take(&mut self.b).finish(outputs).unwrap()
     }
 
+    /// Returns a weighted sum of the last result, and its gradient by every float input.
+    pub(super) fn backward(&mut self, ops: usize) -> Graph {
+        self.smooth = true;
+        (0..ops).for_each(|_| self.add_op());
+        let last = self.pool[self.pool.len() - 1];
+        let weights = self.tensor(&self.b.ty(last).shape.clone());
+        let weighted = self.b.mul(last, weights);
+        let loss = self.b.sum(weighted, &Vec::from_iter(0..self.b.ty(last).rank()));
+        let floats = Vec::from_iter(
+            (0..self.inputs.len()).filter(|&at| self.inputs[at].ty().dtype.is_float()),
+        );
+        meshloom::autodiff::gradient(&std::mem::take(&mut self.b).finish([loss]).unwrap(), &floats)
+            .unwrap()
+    }
+
     /// Puts axes, or halves of them, on random dimensions, and leaves some dimensions open.
-    pub(crate) fn constraint(&mut self, rank: usize) -> Constraint {
+    pub(super) fn constraint(&mut self, rank: usize) -> Constraint {
         let mut dims = vec![Axes::default(); rank];
         let mut axes: Vec<_> = self.mesh.axes().collect();
         if axes[0].size() > 3 && axes[0].size().is_multiple_of(2) && self.below(3) == 0 {
@@ -55,7 +74,7 @@ impl Generator {
         }
     }
 
-    pub(crate) fn add_op(&mut self) {
+    fn add_op(&mut self) {
         let x = self.operand();
         let shape = self.b.shape(x).to_vec();
         let result = match self.below(9) {
@@ -154,8 +173,8 @@ impl Generator {
             return self.b.op(Op::Gather(dims), &[&[x], &indices[..]].concat());
         }
         outer.extend(dims.rest(shape.len()).into_iter().map(|dim| shape[dim]));
-        let combine =
-            self.pick(&[Some(Reducer::Sum), Some(Reducer::Sum), Some(Reducer::Max), None]);
+        let combines = [Some(Reducer::Sum), Some(Reducer::Sum), None, Some(Reducer::Max)];
+        let combine = self.pick(&combines[..4 - usize::from(self.smooth)]);
         let updates = self.tensor(&outer);
         self.b.op(Op::Scatter { dims, combine }, &[&[x, updates], &indices[..]].concat())
     }
@@ -171,23 +190,30 @@ impl Generator {
 
     fn reduction(&mut self, x: Value, shape: &[usize]) -> Value {
         let (dims, dim) = (self.subset(shape.len()), self.below(shape.len()));
-        let order = self.b.op(Op::Iota { ty: Type::new(FLOAT, shape), dim }, &[]);
+        let order = self.b.op(Op::Iota { ty: Type::new(self.float, shape), dim }, &[]);
         let (value, index) = match self.below(6) {
             0 => {
-                let less = region(4, |b, x| vec![b.compare(Direction::Lt, x[0], x[1])]);
+                let less = region(&vec![Type::scalar(self.float); 4], |b, x| {
+                    vec![b.compare(Direction::Lt, x[0], x[1])]
+                });
                 let sorted = self.b.node(Op::Sort(dim), &[x, order], vec![less]);
                 (sorted[0], sorted[1])
             }
             1 => {
                 let k = 1 + self.below(shape[shape.len() - 1]);
                 let best = self.b.node(Op::TopK(k), &[x], Vec::new());
-                (best[0], self.b.convert(best[1], FLOAT))
+                (best[0], self.b.convert(best[1], self.float))
             }
-            2 => {
-                let extremes =
-                    region(4, |b, x| vec![b.binary(BinaryOp::Max, x[0], x[2]), b.add(x[1], x[3])]);
-                let operands =
-                    [x, order, self.b.scalar(FLOAT, f64::NEG_INFINITY), self.b.scalar(FLOAT, 0)];
+            2 if !self.smooth => {
+                let extremes = region(&vec![Type::scalar(self.float); 4], |b, x| {
+                    vec![b.binary(BinaryOp::Max, x[0], x[2]), b.add(x[1], x[3])]
+                });
+                let operands = [
+                    x,
+                    order,
+                    self.b.scalar(self.float, f64::NEG_INFINITY),
+                    self.b.scalar(self.float, 0),
+                ];
                 let totals = self.b.node(
                     Op::Reduce { dims, reducer: Reducer::Region },
                     &operands,
@@ -216,11 +242,17 @@ impl Generator {
                 self.tensor(&[&[2], &spatial[..], &[groups, channels]].concat()),
                 self.tensor(&kernel),
             ];
-            return self.b.op(Op::Conv { window, dtype: FLOAT }, &operands);
+            return self.b.op(Op::Conv { window, dtype: self.float }, &operands);
         }
         let mut window: Vec<_> = shape.iter().map(|&n| self.window(n, 3)).collect();
-        if kind == 0 {
-            return self.b.op(Op::ReduceWindow { window, reducer: Reducer::Sum }, &[x]);
+        if kind == 0 || self.smooth {
+            let reducer = if kind == 0 { Reducer::Sum } else { Reducer::Max };
+            if kind == 1 {
+                window.iter_mut().for_each(|dim| {
+                    *dim = WindowDim { size: 2, padding: Padding::edges(1, 0), dilation: 1, ..*dim }
+                });
+            }
+            return self.b.op(Op::ReduceWindow { window, reducer }, &[x]);
         }
         for (dim, &n) in window.iter_mut().zip(shape) {
             dim.padding.interior = 0;
@@ -260,7 +292,7 @@ impl Generator {
     }
 
     fn control(&mut self, x: Value, shape: &[usize]) -> Value {
-        let types = [Type::new(FLOAT, shape), Type::scalar(DType::I32)];
+        let types = [Type::new(self.float, shape), Type::scalar(DType::I32)];
         let centre = |b: &mut Builder, x: Value| {
             let top = b.reduce(Reducer::Max, x, &[0]);
             let top = b.broadcast_like(top, x, &(1..shape.len()).collect::<Vec<_>>());
@@ -269,9 +301,8 @@ impl Generator {
         };
         match self.below(5) {
             0 => {
-                let again =
-                    typed_region(&types, |b, x| vec![b.compare_scalar(Direction::Lt, x[1], 2)]);
-                let body = typed_region(&types, |b, x| {
+                let again = region(&types, |b, x| vec![b.compare_scalar(Direction::Lt, x[1], 2)]);
+                let body = region(&types, |b, x| {
                     vec![centre(b, x[0]), b.with_scalar(BinaryOp::Add, x[1], 1)]
                 });
                 let zero = self.b.scalar(DType::I32, 0);
@@ -279,8 +310,8 @@ impl Generator {
             }
             1 => {
                 let branches = [
-                    typed_region(&types[..1], |b, x| vec![centre(b, x[0])]),
-                    typed_region(&types[..1], |_, x| x.to_vec()),
+                    region(&types[..1], |b, x| vec![centre(b, x[0])]),
+                    region(&types[..1], |_, x| x.to_vec()),
                 ];
                 let index = self.indices(&[], 2);
                 self.b.node(Op::Case, &[index, x], branches.into())[0]
@@ -311,7 +342,7 @@ impl Generator {
     fn tensor(&mut self, shape: &[usize]) -> Value {
         let earlier = self.pool.iter().copied().find(|&value| self.b.shape(value) == shape);
         earlier.filter(|_| self.below(3) > 0).unwrap_or_else(|| {
-            self.input(Type::new(FLOAT, shape), |n| (n % 20_001) as f64 / 1e4 - 1.0)
+            self.input(Type::new(self.float, shape), |n| (n % 20_001) as f64 / 1e4 - 1.0)
         })
     }
 
@@ -362,11 +393,11 @@ impl Generator {
         all
     }
 
-    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+    pub(super) fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
         choices[self.below(choices.len())]
     }
 
-    fn below(&mut self, bound: usize) -> usize {
+    pub(super) fn below(&mut self, bound: usize) -> usize {
         self.state = self
             .state
             .wrapping_mul(6_364_136_223_846_793_005)
@@ -375,14 +406,7 @@ impl Generator {
     }
 }
 
-fn region(scalars: usize, body: impl FnOnce(&mut Builder, &[Value]) -> Vec<Value>) -> Arc<Graph> {
-    typed_region(&vec![Type::scalar(FLOAT); scalars], body)
-}
-
-fn typed_region(
-    types: &[Type],
-    body: impl FnOnce(&mut Builder, &[Value]) -> Vec<Value>,
-) -> Arc<Graph> {
+fn region(types: &[Type], body: impl FnOnce(&mut Builder, &[Value]) -> Vec<Value>) -> Arc<Graph> {
     let mut b = Builder::new();
     let inputs = b.inputs(types.iter().cloned());
     let outputs = body(&mut b, &inputs);

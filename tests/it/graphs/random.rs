@@ -1,0 +1,79 @@
+//! Random graphs, meshes and annotations, forwards and backwards.
+
+use meshloom::ir::{DType, Graph};
+use meshloom::spmd::{Freedom, Request};
+
+use super::generate::Generator;
+use super::harness::{check, mesh};
+
+const MESHES: [&str; 9] = ["2", "3", "4", "5", "2,2", "3,2", "6", "2,1,4", "2,2,2"];
+
+/// `MESHLOOM_SEEDS` asks for a longer run.
+pub(super) fn seeds(default: u64) -> impl Iterator<Item = u64> {
+    let count = std::env::var("MESHLOOM_SEEDS").map_or(default, |count| count.parse().unwrap());
+    (0..count).inspect(|seed| println!("seed {seed}"))
+}
+
+pub(super) fn generator(seed: u64) -> Generator {
+    Generator::new(seed, mesh(MESHES[seed as usize % MESHES.len()]))
+}
+
+/// Runs f32 on the CPU backend, and f64 on the reference. Returns the per-device program.
+fn check_layout(seed: u64, generator: &mut Generator, graph: &Graph) -> Graph {
+    let mut request = Request::new(graph, generator.mesh.clone());
+    for constraint in request.inputs.iter_mut().chain(&mut request.outputs) {
+        *constraint = generator.constraint(constraint.dims.len());
+    }
+    if seed % 5 < 2 {
+        request.freedom = Freedom::Search { memory_price: 1.0 };
+    }
+    // With slow devices and fast links, even these small ops are worth sharing out.
+    if seed.is_multiple_of(2) {
+        request.target.memory_bandwidth = 1e3;
+    }
+    let backend = if generator.float == DType::F32 { "cpu" } else { "reference" };
+    check(backend, graph, &request, &generator.inputs).0.graph
+}
+
+#[test]
+fn single_ops_give_the_one_device_answer() {
+    let mut kinds = std::collections::BTreeSet::new();
+    for seed in seeds(700) {
+        let mut generator = generator(seed);
+        let graph = generator.forward(1);
+        kinds.extend(
+            check_layout(seed, &mut generator, &graph).nodes().iter().map(|node| node.op.name()),
+        );
+    }
+    for collective in ["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "permute"] {
+        assert!(kinds.contains(collective), "no seed needed a {collective}");
+    }
+}
+
+#[test]
+fn graphs_give_the_one_device_answer() {
+    for seed in seeds(150) {
+        let mut generator = generator(seed);
+        let graph = generator.forward(7);
+        check_layout(seed, &mut generator, &graph);
+    }
+}
+
+#[test]
+fn gradients_give_the_one_device_answer() {
+    for seed in seeds(300) {
+        let mut generator = generator(seed);
+        let graph = generator.backward(1 + seed as usize % 3);
+        check_layout(seed, &mut generator, &graph);
+    }
+}
+
+#[test]
+fn the_cpu_backend_runs_random_partitioned_programs() {
+    for seed in seeds(200) {
+        let mut generator = generator(seed);
+        generator.float = DType::F32;
+        let graph = if seed % 2 == 0 { generator.forward(3) } else { generator.backward(1) };
+        check_layout(seed, &mut generator, &graph);
+    }
+}

@@ -1,0 +1,68 @@
+//! Random graphs through both text forms, whole and damaged.
+
+use meshloom::ir::{Graph, Literal};
+use meshloom::stablehlo::{WriteOptions, read, write};
+
+use super::generate::Generator;
+use super::random::{generator, seeds};
+use crate::support::assert_close;
+
+fn stablehlo(generator: &Generator, graph: &Graph) -> Option<String> {
+    let mut options = WriteOptions::default();
+    options.devices = generator.mesh.size();
+    write(graph, &options)
+        .inspect_err(|error| assert!(error.to_string().contains("dilated pooling"), "{error}"))
+        .ok()
+}
+
+#[test]
+fn a_round_trip_keeps_the_meaning() {
+    for seed in seeds(150) {
+        let mut generator = generator(seed);
+        let graph = if seed % 2 == 0 { generator.forward(4) } else { generator.backward(2) };
+        let run = |graph: &Graph| {
+            Vec::from_iter(
+                meshloom_eval::run(graph, &generator.inputs)
+                    .unwrap()
+                    .iter()
+                    .flat_map(Literal::to_f64s),
+            )
+        };
+        let again: Graph = graph.to_string().parse().unwrap();
+        assert_eq!((again.to_string(), run(&again)), (graph.to_string(), run(&graph)));
+        if let Some(text) = stablehlo(&generator, &graph) {
+            assert_close(&run(&read(&text, "written.mlir").unwrap().graph), &run(&graph), 1e-12);
+        }
+    }
+}
+
+#[test]
+fn damaged_text_is_refused_or_read_but_never_panics() {
+    const SPLICES: [&str; 12] =
+        ["", "0", "1", "7", "-1", "99999999999", ",", "[]", "%v0", "%1", "é", "()"];
+    let (mut refused, mut total) = (0, 0);
+    for seed in seeds(60) {
+        let mut generator = generator(seed);
+        let graph = generator.forward(2);
+        let readers: [(_, fn(&str) -> bool); 2] = [
+            (Some(graph.to_string()), |text| text.parse::<Graph>().is_ok()),
+            (stablehlo(&generator, &graph), |text| read(text, "damaged.mlir").is_ok()),
+        ];
+        for (text, reads) in readers.into_iter().filter_map(|(text, reads)| Some((text?, reads))) {
+            let digits =
+                Vec::from_iter(text.match_indices(|c: char| c.is_ascii_digit()).map(|(at, _)| at));
+            for attempt in 0..40 {
+                let at = if attempt % 2 == 0 {
+                    generator.pick(&digits)
+                } else {
+                    generator.below(text.len())
+                };
+                let rest = if attempt % 8 == 1 { "" } else { &text[at + 1..] };
+                refused +=
+                    usize::from(!reads(&[&text[..at], generator.pick(&SPLICES), rest].concat()));
+                total += 1;
+            }
+        }
+    }
+    assert!(2 * refused > total, "only {refused} of {total} damaged texts were refused");
+}
