@@ -199,3 +199,26 @@ fn resnet_trains_alike_when_split_by_batch_and_height() {
         (model.with_statistics(statistics).forward(&images), gradients)
     });
 }
+
+#[test]
+#[ignore = "downloads microsoft/resnet-50"]
+fn resnet_50_gives_the_logits_of_transformers() {
+    let mesh = start("height=2");
+    let model = ResNet::from_pretrained(&Repo::open("microsoft/resnet-50").unwrap()).unwrap();
+    let image =
+        (iota([1, 64, 64, 3]) % 97 * 0.1).sin().mark_sharding(&mesh, spec![_, "height", _, _]);
+    let logits = model.forward(&image).squeeze(0);
+    assert_close(
+        &values(&logits)[..5],
+        &[-11.247484, -8.017582, -7.055909, -9.00485, -7.565271],
+        1e-4,
+    );
+    assert_values(&logits.argmax(0), [807]);
+}
+
+#[test]
+#[ignore = "downloads the tokenizer of HuggingFaceTB/SmolLM2-135M"]
+fn the_tokenizers_class_decides_how_words_split() {
+    let tokenizer = Repo::open("HuggingFaceTB/SmolLM2-135M").unwrap().tokenizer().unwrap();
+    assert_eq!(tokenizer.encode("\n\n   1.").unwrap(), [39892, 216, 33, 30]);
+}

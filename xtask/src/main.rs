@@ -1,10 +1,12 @@
 //! The project's own chores: `cargo xtask --help`.
 
 mod bench;
+mod downstream;
 mod hardware;
 mod plugins;
 mod shell;
 mod test;
+mod tidy;
 
 use clap::Parser;
 
@@ -16,6 +18,10 @@ enum Task {
     Bench(bench::Args),
     Plugins(plugins::Args),
     Hardware(hardware::Args),
+    /// Checks the crates' order against docs/architecture.md, unused dependencies, and the docs' links.
+    Tidy,
+    /// Uses the crates from outside the checkout: from git (the last commit), as packages, and installed.
+    Downstream,
 }
 
 fn main() -> anyhow::Result<()> {
@@ -25,5 +31,7 @@ fn main() -> anyhow::Result<()> {
         Task::Bench(args) => bench::run(&args),
         Task::Hardware(args) => hardware::run(&args),
         Task::Test(args) => test::run(&args),
+        Task::Tidy => tidy::run(),
+        Task::Downstream => downstream::run(),
     }
 }

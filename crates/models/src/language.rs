@@ -125,8 +125,12 @@ impl Repo {
         Config::read(&self.get("config.json")?)
     }
 
-    /// The model's `tokenizer.json`.
+    /// The model's `tokenizer.json`, as transformers uses it.
     pub fn tokenizer(&self) -> Result<crate::Tokenizer> {
-        crate::Tokenizer::read(&self.get("tokenizer.json")?)
+        let tokenizer = crate::Tokenizer::read(&self.get("tokenizer.json")?)?;
+        match self.find("tokenizer_config.json")? {
+            Some(path) => tokenizer.configured(&Config::read(&path)?),
+            None => Ok(tokenizer),
+        }
     }
 }

@@ -3,8 +3,9 @@
 use std::path::Path;
 
 use serde_json::{Map, json};
+use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
-use crate::{Error, Result, TextReader};
+use crate::{Config, Error, Result, TextReader};
 
 /// A model's tokenizer. It neither pads nor truncates.
 pub struct Tokenizer(Option<tokenizers::Tokenizer>);
@@ -17,6 +18,20 @@ impl Tokenizer {
             json.parse().map_err(|e| Error::file(path, e))?;
         tokenizer.with_padding(None).with_truncation(None).map_err(failed)?;
         Ok(Self(Some(tokenizer)))
+    }
+
+    /// Applies a `tokenizer_config.json`. In transformers 5, the class `GPT2Tokenizer` always splits
+    /// words as GPT-2 does, whatever `tokenizer.json` says.
+    pub(crate) fn configured(mut self, config: &Config) -> Result<Self> {
+        let class = config.or("tokenizer_class", String::new())?;
+        if let Some(tokenizer) = self.0.as_mut().filter(|_| class.starts_with("GPT2Tokenizer")) {
+            tokenizer.with_pre_tokenizer(Some(ByteLevel::new(
+                config.or("add_prefix_space", false)?,
+                true,
+                true,
+            )));
+        }
+        Ok(self)
     }
 
     /// The tokenizer whose 256 tokens are the bytes of UTF-8.

@@ -23,6 +23,7 @@ mod spec;
 mod xla;
 
 pub use error::{Error, Result};
+pub use meshloom_mesh as mesh;
 pub use placement::Placement;
 pub use sharding::{Constraint, Sharding};
 pub use spec::{Entry, Spec};

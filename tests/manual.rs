@@ -1,0 +1,17 @@
+//! The Rust code in the manual, as doctests.
+
+macro_rules! pages {
+    ($($name:ident $path:literal)*) => {$(
+        #[cfg(doctest)]
+        #[doc = include_str!(concat!("../", $path))]
+        mod $name {}
+    )*};
+}
+
+pages! {
+    readme "README.md"
+    tutorial "docs/tutorial.md"
+    sharding "docs/sharding.md"
+    capture "docs/capture.md"
+    checkpoints "docs/checkpoints.md"
+}
