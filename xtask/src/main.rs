@@ -8,6 +8,8 @@ mod shell;
 mod test;
 mod tidy;
 
+use std::process::ExitCode;
+
 use clap::Parser;
 
 /// The project's own chores.
@@ -24,7 +26,12 @@ enum Task {
     Downstream,
 }
 
-fn main() -> anyhow::Result<()> {
+fn main() -> ExitCode {
+    let result = run().inspect_err(|error| eprintln!("error: {error:#}"));
+    if result.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+fn run() -> anyhow::Result<()> {
     std::env::set_current_dir(shell::root())?;
     match Task::parse() {
         Task::Plugins(args) => plugins::run(&args),

@@ -1,4 +1,17 @@
 //! `#[derive(Tree)]`. Use it through `meshloom` or `meshloom-tensor`, which define the trait.
+//!
+//! ```
+//! use meshloom_tensor::{Tensor, Tree};
+//!
+//! #[derive(Clone, Tree)]
+//! enum Head {
+//!     Tied,
+//!     Own { weights: Vec<Tensor> },
+//! }
+//!
+//! let heads = (Head::Tied, Head::Own { weights: vec![Tensor::ones([2])] });
+//! assert_eq!(heads.named_tensors()[0].0, "1.weights.0");
+//! ```
 
 use proc_macro2::TokenStream;
 use quote::{ToTokens, format_ident, quote, quote_spanned};

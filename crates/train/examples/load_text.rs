@@ -1,0 +1,31 @@
+//! The time and memory that tokenizing a text takes, at one and at ten times its size.
+//!
+//! `cargo run --release -p meshloom-train --example load_text -- openai-community/gpt2 README.md`
+
+use std::error::Error;
+use std::io::Write;
+use std::time::Instant;
+
+use meshloom_models::Repo;
+use meshloom_train::data::{Tokens, Vocabulary};
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let [model, sample] =
+        [1, 2].map(|at| std::env::args().nth(at).ok_or("give a model and a text file"));
+    let (repo, sample) = (Repo::open(&model?)?, std::fs::read(sample?)?);
+    let size = repo.config()?.get("vocab_size")?.ok_or("the model has no `vocab_size`")?;
+    let vocabulary = Vocabulary { size, end_of_text: None, tokenizer: &|| repo.tokenizer() };
+    for megabytes in [2usize, 20] {
+        let mut file = tempfile::NamedTempFile::new()?;
+        (0..(megabytes << 20).div_ceil(sample.len().max(1)))
+            .try_for_each(|_| file.write_all(&sample))?;
+        let start = Instant::now();
+        let tokens = Tokens::open(file.path(), &vocabulary)?.len();
+        let (seconds, status) =
+            (start.elapsed().as_secs_f64(), std::fs::read_to_string("/proc/self/status")?);
+        let peak =
+            status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap_or_default().trim();
+        println!("{megabytes} MiB: {tokens} tokens in {seconds:.2} s, with a peak of {peak}");
+    }
+    Ok(())
+}
