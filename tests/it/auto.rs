@@ -203,3 +203,34 @@ fn the_report_keeps_names_as_text() {
     assert!(page.contains("&lt;script&gt;alert(1)") && !page.contains("<script"));
     assert!(!plan.to_string().contains('\u{1b}'));
 }
+
+#[test]
+#[ignore = "needs Chromium"]
+fn a_browser_shows_the_report_and_runs_nothing_in_it() {
+    let mut plan = mlp_plan(32, 64, "x=2", None).unwrap();
+    let hostile =
+        "</code><script>document.title='run'</script><img src=x onerror=\"document.title='run'\">";
+    plan.tensors[0].name = format!("{hostile}.weight");
+    plan.collectives.iter_mut().for_each(|own| own.source = hostile.into());
+    let folder = tempfile::tempdir().unwrap();
+    let page = folder.path().join("plan.html");
+    std::fs::write(&page, plan.to_html()).unwrap();
+
+    let flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync --dump-dom";
+    // Chromium does not start as root with its sandbox on.
+    let as_root = std::os::unix::fs::MetadataExt::uid(&page.metadata().unwrap()) == 0;
+    let mut browser = std::process::Command::new("chromium");
+    browser
+        .args(flags.split(' '))
+        .args(as_root.then_some("--no-sandbox"))
+        .arg(format!("--user-data-dir={}", folder.path().display()));
+    let shown = String::from_utf8(browser.arg(&page).output().unwrap().stdout).unwrap();
+    assert!(
+        shown.contains("<title>Meshloom plan</title>")
+            && !shown.contains("<script")
+            && !shown.contains("<img"),
+        "{shown}"
+    );
+    assert!(shown.contains("&lt;/code&gt;&lt;script&gt;"));
+    assert_eq!(shown.matches("<svg").count(), plan.tensor_groups().len());
+}

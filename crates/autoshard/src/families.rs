@@ -29,7 +29,12 @@ impl Family {
 /// Ladders of families. Each rung takes less memory than the one before, and more time.
 ///
 /// Whatever the job already asks for is kept. Stages are tried only across slow links.
-pub(crate) fn ladders(graph: &Graph, job: &Job, reshape: bool) -> Vec<Vec<Family>> {
+pub(crate) fn ladders(
+    graph: &Graph,
+    job: &Job,
+    reshape: bool,
+    short_of_memory: bool,
+) -> Vec<Vec<Family>> {
     let trains =
         graph.any(&|node| matches!(node.op, Op::Gradient { .. } | Op::Batched { wrt: 1.., .. }));
     let mut batches = graph.nodes().iter().filter_map(|node| match node.op {
@@ -54,7 +59,12 @@ pub(crate) fn ladders(graph: &Graph, job: &Job, reshape: bool) -> Vec<Vec<Family
         } else {
             doubling.collect()
         };
-        for &remat in remats {
+        // The sooner a good plan is known, the more families can be passed over.
+        let mut remats = remats.to_vec();
+        if ranks == 1 && short_of_memory {
+            remats.reverse();
+        }
+        for remat in remats {
             let family = |&microbatches: &usize| {
                 let mut job = job.clone();
                 (job.remat, job.request.mesh) = (remat, mesh.clone());
@@ -96,5 +106,6 @@ fn arrangements(job: &Job, reshape: bool, can_pipeline: bool) -> Vec<(Option<Str
         ((stages > 1).then(|| "stage".into()), meshes.collect())
     };
     let islands = if can_pipeline { mesh.size().div_ceil(target.island) } else { 1 };
-    divisors(mesh.size(), islands.min(MOST_STAGES)).map(with_stages).collect()
+    let staged = Vec::from_iter(divisors(mesh.size(), islands.min(MOST_STAGES)).skip(1));
+    [1].into_iter().chain(staged.into_iter().rev()).map(with_stages).collect()
 }

@@ -70,7 +70,7 @@ pub fn search(graph: &Graph, job: &Job, options: &Options) -> Result<Found> {
     let _span = tracing::info_span!("search").entered();
     let limit = options.memory_limit.or(job.request.target.memory).unwrap_or(u64::MAX);
     let mut state = Search { graph, limit, best: None, seen: Vec::new() };
-    let ladders = ladders(graph, job, options.reshape_mesh);
+    let ladders = ladders(graph, job, options.reshape_mesh, limit < u64::MAX);
     for (number, ladder) in ladders.iter().enumerate() {
         match state.climb(ladder) {
             // What the job itself asks for must work. A choice of the search's need not.

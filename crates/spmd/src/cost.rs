@@ -4,7 +4,7 @@ use meshloom_ir::{Collective, Composite, Graph, Node, Op, Origin, Type};
 use meshloom_mesh::{Axes, Target};
 use meshloom_sharding::Sharding;
 
-use crate::route::{StepKind, route};
+use crate::route::{Step, StepKind, route};
 
 /// How often a loop is taken to run, since its condition is not known beforehand.
 pub(crate) const ASSUMED_TRIPS: f64 = 8.0;
@@ -197,24 +197,40 @@ impl<'a> Prices<'a> {
     }
 
     pub(crate) fn reshard(&self, ty: &Type, from: &Sharding, to: &Sharding) -> f64 {
-        let (mut cost, mut before) = (0.0, shard_bytes(ty, from));
-        for step in route(&ty.shape, from, to) {
+        let steps = route(&ty.shape, from, to);
+        let starts = [from].into_iter().chain(steps.iter().map(|step| &step.after));
+        let cost = |(step, before): (&Step, &Sharding)| {
             let (after, group) = (shard_bytes(ty, &step.after), step.axes.size());
-            cost += match &step.kind {
-                StepKind::Slice(_) => self.memory(after / 16.0),
-                StepKind::MakePending => self.memory(2.0 * after),
+            let sending = match &step.kind {
+                StepKind::Slice(_) | StepKind::MakePending => 0.0,
                 StepKind::Collective(kind @ Collective::ReduceScatter(_)) => {
                     self.collective(kind.bytes_sent(after * group as f64, group), &step.axes)
                 }
                 StepKind::Collective(kind) => {
-                    self.collective(kind.bytes_sent(before, group), &step.axes)
+                    self.collective(kind.bytes_sent(shard_bytes(ty, before), group), &step.axes)
                 }
-                StepKind::Blocks => self.collective(after, &step.axes) + self.memory(2.0 * after),
+                // Many rounds of small permutes use the links badly, and make a long program.
+                StepKind::Blocks => {
+                    let rounds = rounds(before, &step.after);
+                    rounds
+                        * self.collective(
+                            after / rounds * (1.0 + (rounds / 16.0).powi(2)),
+                            &step.axes,
+                        )
+                }
             };
-            before = after;
-        }
-        cost
+            sending + self.memory(2.0 * after)
+        };
+        steps.iter().zip(starts).map(cost).sum()
     }
+}
+
+/// About how many old shards a new one overlaps, or the other way round.
+fn rounds(from: &Sharding, to: &Sharding) -> f64 {
+    let overlaps = |a: &Sharding, b: &Sharding| {
+        a.dims.iter().zip(&b.dims).map(|(a, b)| a.size().div_ceil(b.size())).product::<usize>()
+    };
+    overlaps(from, to).max(overlaps(to, from)) as f64
 }
 
 pub(crate) fn shard_bytes(ty: &Type, sharding: &Sharding) -> f64 {
