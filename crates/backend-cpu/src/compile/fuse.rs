@@ -72,23 +72,22 @@ pub(super) fn producers_into_consumers(draft: &mut Draft) {
         consumers.dedup();
         let copies =
             if consumers.len() <= MAX_COPIES && is_cheap(producer) { MAX_COPIES } else { 1 };
-        let mut joined: Vec<_> = consumers
-            .iter()
-            .take(copies)
-            .map_while(|&home| join(producer, &draft.tasks[home]))
-            .collect();
-        if joined.len() == consumers.len() && !draft.slots[slot].returned {
-            joined.iter_mut().for_each(drop_first_store);
-        } else {
-            joined.truncate(1);
+        let try_join = |&home: &usize| Some((home, join(producer, &draft.tasks[home])?));
+        let joined: Vec<_> = consumers.iter().take(copies).filter_map(try_join).collect();
+        // Any other reader needs it stored: by the first consumer if that has it, or else as before.
+        let is_stored = joined.len() < consumers.len() || draft.slots[slot].returned;
+        if !joined.is_empty() && joined[0].0 == consumers[0] {
+            homes[index].clear();
         }
-        if !joined.is_empty() {
-            consumers.truncate(joined.len());
-            consumers.iter().zip(joined).for_each(|(&home, task)| draft.tasks[home] = task);
-            homes[index] = consumers;
+        for (home, mut task) in joined {
+            if !is_stored || home != consumers[0] {
+                drop_first_store(&mut task);
+            }
+            draft.tasks[home] = task;
+            homes[index].push(home);
         }
     }
-    draft.reorder((0..homes.len()).filter(|&index| homes[index] == [index]));
+    draft.reorder((0..homes.len()).filter(|&index| homes[index].contains(&index)));
 }
 
 /// Whether computing a loop again costs no more than reading its result.

@@ -93,7 +93,10 @@ fn chain_in_place(draft: &Draft, moments: &[usize], lives: &mut [Life]) -> Vec<S
         let at_once = |other: usize| moments.get(other) == Some(&now) && other != index;
         let partner = [index.wrapping_sub(1), index + 1].into_iter().find(|&other| at_once(other));
         let partner_reads = partner.map_or(&[][..], |other| &draft.tasks[other].reads);
-        for (position, write) in task.writes.iter().enumerate() {
+        // Outputs choose first, so that no temporary takes the argument that one should replace.
+        let mut writes: Vec<_> = task.writes.iter().enumerate().collect();
+        writes.sort_by_key(|(_, view)| draft.slots[view.slot].replaces.is_none());
+        for (position, write) in writes {
             let storage = &draft.slots[write.slot];
             if lives[write.slot].start != now || write.bytes() != storage.bytes {
                 continue;

@@ -23,7 +23,8 @@ struct Scheduler<'a> {
     readers: Vec<Vec<usize>>,
     /// For each slot, how many of its readers have yet to run.
     unread: Vec<usize>,
-    allocated: Vec<bool>,
+    /// For each slot, whether writing it takes no more memory for long.
+    is_free: Vec<bool>,
     /// For each task, the tasks that wait for it, and how many it still waits for.
     followers: Vec<Vec<usize>>,
     waiting: Vec<usize>,
@@ -51,8 +52,8 @@ impl<'a> Scheduler<'a> {
         Self {
             draft,
             unread: readers.iter().map(Vec::len).collect(),
+            is_free: fleeting(draft, &readers),
             readers,
-            allocated: vec![false; draft.slots.len()],
             followers,
             waiting,
             done: vec![false; count],
@@ -88,7 +89,7 @@ impl<'a> Scheduler<'a> {
         let bytes = |slot: Slot| slots[slot].bytes;
         let freed = distinct(&task.reads)
             .filter(|&slot| self.unread[slot] == 1 && slots[slot].is_reusable());
-        let taken = distinct(&task.writes).filter(|&slot| !self.allocated[slot]);
+        let taken = distinct(&task.writes).filter(|&slot| !self.is_free[slot]);
         taken.map(bytes).sum::<usize>() <= freed.map(bytes).sum::<usize>() + SLACK_BYTES
             && self.rivals(index).next().is_none()
     }
@@ -120,7 +121,7 @@ impl<'a> Scheduler<'a> {
         let task = &self.draft.tasks[index];
         self.done[index] = true;
         self.order.push(index);
-        task.writes.iter().for_each(|view| self.allocated[view.slot] = true);
+        task.writes.iter().for_each(|view| self.is_free[view.slot] = true);
         let mut group = self.followers[index].clone();
         group.iter().for_each(|&follower| self.waiting[follower] -= 1);
         for slot in distinct(&task.reads) {
@@ -131,6 +132,22 @@ impl<'a> Scheduler<'a> {
         }
         self.candidates.push(group);
     }
+}
+
+/// For each slot, whether it is only on its way to small results, which need nothing else that is
+/// large. Such a slot is gone again right after it is written.
+fn fleeting(draft: &Draft, readers: &[Vec<usize>]) -> Vec<bool> {
+    let is_small = |slot: Slot| draft.slots[slot].bytes <= SLACK_BYTES;
+    let mut fleeting = vec![false; draft.slots.len()];
+    for slot in draft.tasks.iter().rev().flat_map(|task| &task.writes).map(|view| view.slot) {
+        let consumes = |&reader: &usize| {
+            let task = &draft.tasks[reader];
+            task.reads.iter().all(|view| view.slot == slot || is_small(view.slot))
+                && task.writes.iter().all(|view| fleeting[view.slot] || is_small(view.slot))
+        };
+        fleeting[slot] = !draft.slots[slot].returned && readers[slot].iter().all(consumes);
+    }
+    fleeting
 }
 
 fn distinct(views: &[View]) -> impl Iterator<Item = Slot> + use<> {
