@@ -150,3 +150,23 @@ fn saving_alone_beside_a_step_ends_both_in_time() {
         )
     });
 }
+
+#[test]
+fn every_process_finds_the_same_plan_or_the_size_needed() {
+    assert_succeeds(launch(2, 60, |_, _| {
+        let layer = |memory_limit| {
+            let mut compiler = meshloom::runtime::CompileOptions::default();
+            (compiler.auto, compiler.memory_limit) = (true, memory_limit);
+            compile(|(x, w): &(Tensor, Tensor)| x.matmul(w))
+                .with(CaptureOptions::new().mesh(&mesh("x=2,y=4")).compiler(compiler))
+        };
+        let inputs = (Tensor::ones([4096, 2]), iota([2, 2]));
+        let plan = format!("{:?}", layer(None).prepare(&inputs).unwrap().unwrap());
+        Runtime::current().unwrap().check_same("the plan", plan.as_bytes()).unwrap();
+        assert_values(&layer(None).call(&inputs).unwrap(), [2, 4].repeat(4096));
+        assert_says(
+            layer(Some(10)).call(&inputs),
+            &["no plan fits in 10 bytes", "smallest limit that works"],
+        );
+    }));
+}

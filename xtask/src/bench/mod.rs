@@ -1,5 +1,6 @@
 //! `cargo xtask bench`.
 
+mod planning;
 mod report;
 mod runners;
 
@@ -52,6 +53,8 @@ enum Part {
     Micro,
     /// Whole training steps.
     Steps,
+    /// The time that planning takes, and the cost model's estimates beside measured steps.
+    Planning,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -76,10 +79,14 @@ fn name(value: impl ValueEnum) -> String {
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
-    if args.only != Some(Part::Steps) {
+    let wants = |part| args.only.is_none_or(|only| only == part);
+    if wants(Part::Micro) {
         shell::run(&mut cargo("bench --quiet --package meshloom-backend-cpu --bench micro"))?;
     }
-    if args.only == Some(Part::Micro) {
+    if wants(Part::Planning) {
+        planning::run(&Runner::set_up(args)?)?;
+    }
+    if !wants(Part::Steps) {
         return Ok(());
     }
     let (runner, mut report) = (Runner::set_up(args)?, Report::default());

@@ -21,7 +21,7 @@ pub(super) struct Run {
 
 pub(super) struct Runner<'a> {
     args: &'a Args,
-    target: PathBuf,
+    pub(super) target: PathBuf,
     python: PathBuf,
 }
 
@@ -82,10 +82,13 @@ impl<'a> Runner<'a> {
                 "--optimizer adamw --weight-decay 0.01 --data synthetic --order sequential --dropout 0"
             }
         };
+        self.command(&format!("train --json --clip 0 --lr-schedule constant {work} --mesh {mesh}"))
+    }
+
+    /// `meshloom` with the words of `arguments`.
+    pub(super) fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(self.target.join("release/meshloom"));
-        command.args(
-            format!("train --json --clip 0 --lr-schedule constant {work} --mesh {mesh}").split(' '),
-        );
+        command.args(arguments.split_whitespace());
         command
     }
 

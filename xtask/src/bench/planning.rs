@@ -1,0 +1,72 @@
+//! How long planning takes, and how good its estimates and choices are.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+
+use super::STACKED;
+use super::runners::Runner;
+
+/// Llama 3's width, hidden width and heads.
+const SMALL: [usize; 3] = [4096, 14336, 32];
+const MEDIUM: [usize; 3] = [8192, 28672, 64];
+const LARGE: [usize; 3] = [16384, 53248, 128];
+
+pub(super) fn run(runner: &Runner<'_>) -> Result<()> {
+    let plan = |sizes, layers, flags: &str| {
+        let folder = runner.target.join("llama-config");
+        write_config(&folder, sizes, layers)?;
+        let mut command =
+            runner.command(&format!("plan --json --dtype bf16 --seq 4096 {flags} --model"));
+        figure(&crate::shell::output(command.arg(folder))?, "planning_seconds")
+    };
+    println!("| Layers | Devices | Planning with marks |\n|---|---|---|");
+    for (layers, devices) in [(8, 8), (80, 8), (80, 1024)] {
+        let seconds = plan(
+            SMALL,
+            layers,
+            &format!("--batch {devices} --mesh fsdp={},tensor=4", devices / 4),
+        )?;
+        println!("| {layers} | {devices} | {seconds:.2} s |");
+    }
+    println!("\n| Model | Target | Search |\n|---|---|---|");
+    for (name, sizes, layers, target, batch) in
+        [("70B", MEDIUM, 80, "gpu:h100:32x8", 512), ("405B", LARGE, 126, "tpu:v5p:8x8x16", 1024)]
+    {
+        let seconds = plan(sizes, layers, &format!("--auto --batch {batch} --target {target}"))?;
+        println!("| Llama 3 {name} | `{target}` | {seconds:.1} s |");
+    }
+    println!("\n| Model | Layout | Estimated | Measured |\n|---|---|---|---|");
+    for (model, work, steps) in [
+        ("openai-community/gpt2", "--batch 4 --seq 128 --dropout 0", "--data synthetic --steps 6"),
+        (STACKED, "--batch 64 --seq 2 --optimizer sgd", "--steps 40"),
+    ] {
+        for layout in ["data=2", "fsdp=2", "tensor=2", "x=2 --auto"] {
+            let flags = format!("--json --model {model} {work} --clip 0 --mesh {layout}");
+            let measure = |command: String, key| {
+                figure(&crate::shell::output(&mut runner.command(&command))?, key)
+            };
+            let estimated = measure(format!("plan {flags}"), "estimated_step_seconds")?;
+            let measured = measure(format!("train {flags} {steps}"), "step_seconds")?;
+            println!("| {model} | `{layout}` | {estimated:.4} s | {measured:.4} s |");
+        }
+    }
+    Ok(())
+}
+
+fn write_config(folder: &Path, [width, hidden, heads]: [usize; 3], layers: usize) -> Result<()> {
+    let config = json!({
+        "model_type": "llama", "hidden_size": width, "intermediate_size": hidden, "num_hidden_layers": layers,
+        "num_attention_heads": heads, "num_key_value_heads": 8, "vocab_size": 128_256,
+        "max_position_embeddings": 8192, "tie_word_embeddings": false,
+    });
+    std::fs::create_dir_all(folder)?;
+    Ok(std::fs::write(folder.join("config.json"), config.to_string())?)
+}
+
+/// A number from the last line of the command's JSON.
+fn figure(output: &str, key: &str) -> Result<f64> {
+    let summary: Value = serde_json::from_str(output.lines().last().unwrap_or_default())?;
+    summary[key].as_f64().with_context(|| format!("the command printed no `{key}`"))
+}
