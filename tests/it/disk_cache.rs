@@ -1,7 +1,8 @@
-//! Executables on disk. A new runtime stands for a new process.
+//! Executables on disk.
 
 use std::fs;
 use std::path::Path;
+use std::process::Command;
 
 use meshloom::nn::{Linear, Sgd};
 use meshloom::prelude::*;
@@ -25,10 +26,23 @@ fn step_hits(folder: &Path, client: Altered, options: CaptureOptions) -> bool {
 }
 
 #[test]
-fn the_same_step_hits_and_any_change_misses() {
+fn five_fresh_processes_share_one_entry_and_any_change_misses() {
+    const FOLDER: &str = "MESHLOOM_TEST_FOLDER";
+    if let Some(folder) = std::env::var_os(FOLDER) {
+        return println!(
+            "hit: {}",
+            step_hits(folder.as_ref(), Altered::new(), CaptureOptions::new())
+        );
+    }
     let folder = tempfile::tempdir().unwrap();
     let usual = || step_hits(folder.path(), Altered::new(), CaptureOptions::new());
-    assert_eq!([(); 5].map(|()| usual()), [false, true, true, true, true]);
+    let in_fresh_process = |()| {
+        let mut again = Command::new(std::env::current_exe().unwrap());
+        again.args([std::thread::current().name().unwrap(), "--exact", "--nocapture"]);
+        String::from_utf8_lossy(&again.env(FOLDER, folder.path()).output().unwrap().stdout)
+            .contains("hit: true")
+    };
+    assert_eq!([(); 5].map(in_fresh_process), [false, true, true, true, true]);
     assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
     assert!(!step_hits(folder.path(), Altered::new(), CaptureOptions::new().auto()));
     assert!(!step_hits(folder.path(), Altered::new(), CaptureOptions::new().remat()));

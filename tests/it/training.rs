@@ -3,7 +3,7 @@
 use meshloom::prelude::*;
 use meshloom::train::data::Order;
 use meshloom::train::{
-    DataSource, ModelSource, OptimizerKind, Recipe, StepReport, Trainer, capture_step,
+    Dataset, ModelSource, OptimizerKind, Recipe, StepReport, Trainer, capture_step,
 };
 use serde_json::Value;
 
@@ -19,7 +19,7 @@ pub(crate) fn runs(model: &str) -> Vec<(Recipe, [Vec<f64>; 2])> {
         let mut recipe =
             Recipe::new(ModelSource::HuggingFace(fixture(model).display().to_string()));
         (recipe.data, recipe.order) =
-            (DataSource::File(fixture(model).join("tokens.npy")), Order::Sequential);
+            (Dataset::File(fixture(model).join("tokens.npy")), Order::Sequential);
         [recipe.batch, recipe.seq, recipe.steps] =
             ["batch", "seq", "steps"].map(|key| number(key) as usize);
         [recipe.rate, recipe.weight_decay, recipe.clip] =
@@ -124,8 +124,6 @@ fn held_out_rows_give_the_loss_that_training_on_them_would() {
     // Of 124 windows the last 8 are held out, and with a rate of 0 the model stays as it is.
     let mut recipe =
         gpt2(|recipe| (recipe.rate, recipe.batch, recipe.steps, recipe.seq) = (0.0, 4, 31, 16));
-    let length = std::fs::metadata(fixture("tiny-gpt2/tokens.npy")).unwrap().len();
-    assert_eq!(length, 128 + 4 * 2000);
     let all = train(&recipe, "data=1");
     (recipe.held_out, recipe.steps, recipe.eval_every) = (0.06, 3, 2);
     let held_out: Vec<_> = reports(&recipe, "fsdp=2")

@@ -9,9 +9,7 @@ use clap::ValueEnum;
 use indicatif::{HumanBytes, HumanCount, ProgressBar, ProgressDrawTarget, ProgressStyle};
 use meshloom::mesh::MeshShape;
 use meshloom::train::data::Order;
-use meshloom::train::{
-    DataSource, ModelSource, Recipe, StepReport, Summary, Trainer, axis_traffic,
-};
+use meshloom::train::{Dataset, ModelSource, Recipe, StepReport, Summary, Trainer, axis_traffic};
 use serde_json::json;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
@@ -109,12 +107,12 @@ enum RateSchedule {
 impl RunFlags {
     pub(crate) fn apply(&self, recipe: &mut Recipe) {
         recipe.data = match &self.data {
-            None => DataSource::BuiltIn,
-            Some(name) if name.as_os_str() == "synthetic" => DataSource::Synthetic,
-            Some(path) => DataSource::File(path.clone()),
+            None => Dataset::BuiltIn,
+            Some(name) if name.as_os_str() == "synthetic" => Dataset::Synthetic,
+            Some(path) => Dataset::File(path.clone()),
         };
         recipe.order = match (self.order, &recipe.data) {
-            (Some(RowOrder::Sequential), _) | (None, DataSource::Synthetic) => Order::Sequential,
+            (Some(RowOrder::Sequential), _) | (None, Dataset::Synthetic) => Order::Sequential,
             _ => Order::Shuffled,
         };
         (recipe.from_scratch, recipe.seed) = (self.from_scratch, self.seed);

@@ -50,7 +50,8 @@ pub fn suggest(word: &str, candidates: impl IntoIterator<Item = impl AsRef<str>>
             (distance <= reach || is_part).then(|| (distance, format!("`{}`", candidate.as_ref())))
         })
         .collect();
-    near.sort_by_key(|(distance, _)| *distance);
+    near.sort();
+    near.dedup();
     let Some(&(best, _)) = near.first() else { return String::new() };
     let names: Vec<_> = near.into_iter().filter(|n| n.0 == best).take(3).map(|n| n.1).collect();
     format!("; did you mean {}?", names.join(" or "))

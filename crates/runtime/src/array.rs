@@ -247,6 +247,7 @@ impl Array {
     }
 
     /// Lets SPMD mode find `holder` if this array is on a single device.
+    #[doc(hidden)]
     pub fn register(&self, holder: impl FnOnce() -> Weak<dyn Resident>) {
         if self.placement().mesh().size() == 1
             && let Some(runtime) = self.kind.runtime.upgrade()

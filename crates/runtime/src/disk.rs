@@ -3,12 +3,13 @@
 //! An entry is named by the hash of all that went into it, and starts with a checksum. It appears
 //! by an atomic rename, so any number of writers may race.
 
+use std::hash::Hash;
 use std::io::{self, Write};
 use std::path::Path;
 use std::sync::Arc;
 
 use meshloom_backend::{Client, Executable, Program};
-use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
+use xxhash_rust::xxh3::{Xxh3, xxh3_128_with_seed};
 
 use crate::{CompileOptions, Metric, Result, Runtime};
 
@@ -51,8 +52,9 @@ impl Runtime {
 fn key(client: &dyn Client, program: &Program, options: &CompileOptions) -> u128 {
     let versions = (env!("CARGO_PKG_VERSION"), client.name(), client.version());
     let Program { graph, devices, aliases, busy_devices, .. } = program;
-    let text = format!("{versions:?} {options:?} {devices:?} {aliases:?} {busy_devices} {graph}");
-    xxh3_128(text.as_bytes())
+    let mut hasher = Xxh3::new();
+    (versions, options, devices, aliases, busy_devices, graph.to_string()).hash(&mut hasher);
+    hasher.digest128()
 }
 
 /// Seeded by the key, so that an entry under another's name counts as damaged.

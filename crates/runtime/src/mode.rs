@@ -103,6 +103,7 @@ impl Runtime {
 
 /// A holder of an array on one device, which [`SpmdOptions::replicate_existing_tensors`] reaches
 /// once it is [registered](crate::Array::register).
+#[doc(hidden)]
 pub trait Resident: Send + Sync {
     /// Replaces the array by a copy on every device of `mesh`.
     fn replicate(&self, mesh: &Mesh) -> Result<()>;

@@ -71,11 +71,13 @@ impl Tensor {
     }
 
     /// The [`id`](Placement::id) of the [`placement`](Self::placement).
+    #[doc(hidden)]
     pub fn placement_id(&self) -> Option<u32> {
         self.with_placement(|placement| placement.map(Placement::id))
     }
 
     /// The mesh on which auto-sharding is to place this tensor; see [`Layout::auto`](crate::Layout::auto).
+    #[doc(hidden)]
     pub fn auto_mesh(&self) -> Option<Mesh> {
         match &*self.state() {
             State::Deferred { mark: Mark::Auto(mesh), .. } => Some(mesh.clone()),
@@ -99,6 +101,7 @@ impl Tensor {
 
     /// The tensor's data in `placement`, for a program that wants it there. Deferred data is made
     /// there and stays. Other data is copied once, and the copy is kept beside it.
+    #[doc(hidden)]
     pub fn bind(&self, runtime: &Runtime, placement: &Placement) -> Result<Array> {
         let state = match &*self.state() {
             State::Ready { array, .. } if array.placement() == placement => {

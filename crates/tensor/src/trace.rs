@@ -154,6 +154,7 @@ impl Traced {
 
 /// `graph` on `inputs`, each where it is. Without a `mesh` it runs where its inputs are, and if
 /// none of them is anywhere yet, at the current runtime's home.
+#[doc(hidden)]
 pub fn computation(
     graph: Graph,
     inputs: &[&Tensor],
@@ -180,6 +181,7 @@ pub fn computation(
 }
 
 /// What stands for a state's tensors while a step owns them.
+#[doc(hidden)]
 pub fn donated() -> Tensor {
     Tensor::with_state(Type::scalar(DType::F32), State::Failed(Error::Donated.into()))
 }

@@ -11,7 +11,7 @@ use meshloom_tensor::{Tensor, Tree};
 use crate::data::{Order, Sampler, Tokens, Vocabulary};
 use crate::layout::mark_rows;
 use crate::step::{Batch, Model, Provenance};
-use crate::{DataSource, ModelSource, Recipe, Result, builtin};
+use crate::{Dataset, ModelSource, Recipe, Result, builtin};
 
 pub(crate) enum Feed {
     Rows(Box<Rows>),
@@ -48,11 +48,11 @@ impl Feed {
         let vocabulary =
             Vocabulary { size, end_of_text: ends.first().copied(), tokenizer: &tokenizer };
         let tokens = match &recipe.data {
-            DataSource::BuiltIn => {
+            Dataset::BuiltIn => {
                 Tokens::of_text("the built-in text", &builtin::text(), &vocabulary)?
             }
-            DataSource::Synthetic => Tokens::synthetic(size),
-            DataSource::File(path) => Tokens::open(path, &vocabulary)?,
+            Dataset::Synthetic => Tokens::synthetic(size),
+            Dataset::File(path) => Tokens::open(path, &vocabulary)?,
         };
         let sampler = Sampler::new(
             tokens,
@@ -69,7 +69,7 @@ impl Feed {
     /// Batches of the right types and layouts, without the recipe's data.
     pub(crate) fn placeholder(recipe: &Recipe, mesh: &Mesh, model: &Model) -> Result<Self> {
         let recipe =
-            Recipe { data: DataSource::Synthetic, order: Order::Sequential, ..recipe.clone() };
+            Recipe { data: Dataset::Synthetic, order: Order::Sequential, ..recipe.clone() };
         Self::new(&recipe, mesh, model, None)
     }
 

@@ -33,7 +33,7 @@ mod trainer;
 pub use axes::axis_traffic;
 pub use error::{Error, Result};
 pub use memory::check_memory;
-pub use recipe::{DataSource, ModelSource, OptimizerKind, Recipe};
+pub use recipe::{Dataset, ModelSource, OptimizerKind, Recipe};
 pub use report::{StepReport, Summary};
 pub use step::capture_step;
 pub use trainer::Trainer;

@@ -28,7 +28,7 @@ pub enum ModelSource {
 /// What a language model is trained on.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum DataSource {
+pub enum Dataset {
     /// Generated sentences.
     BuiltIn,
     /// [`Tokens::synthetic`](crate::data::Tokens::synthetic).
@@ -56,7 +56,7 @@ pub struct Recipe {
     /// Ignores the model's weights, and draws new ones.
     pub from_scratch: bool,
     /// The data.
-    pub data: DataSource,
+    pub data: Dataset,
     /// The order of the rows.
     pub order: Order,
     /// The rows of a step, over all devices.
@@ -113,7 +113,7 @@ impl Recipe {
         let usual = Self {
             model,
             from_scratch: false,
-            data: DataSource::BuiltIn,
+            data: Dataset::BuiltIn,
             order: Order::Shuffled,
             batch: 4,
             seq: 128,
@@ -194,9 +194,8 @@ impl Recipe {
             self.model != ModelSource::StackedLinear { width: 0 },
             "the width must be at least 1",
         )?;
-        let needs_text = self.export.is_some()
-            || self.held_out != 0.0
-            || matches!(self.data, DataSource::File(_));
+        let needs_text =
+            self.export.is_some() || self.held_out != 0.0 || matches!(self.data, Dataset::File(_));
         require(
             !(is_stacked && needs_text),
             "stacked-linear has one fixed batch, and no Hugging Face form",
