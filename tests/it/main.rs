@@ -1,5 +1,6 @@
 //! The tests that cross crates, with one module a topic.
 
+mod accelerators;
 mod auto;
 mod capture;
 mod checkpoints;
