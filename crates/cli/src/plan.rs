@@ -74,8 +74,12 @@ pub(crate) fn run(args: &Args, json: bool) -> Result<()> {
         return print(to_json(&plan, compiled));
     }
     let mut text = plan.to_string();
-    if !plan.candidates.is_empty() && args.program.is_none() {
+    if let (Some(chosen), None) = (plan.candidates.first(), &args.program) {
         text += &format!("\nTo keep these layouts:\n  --mesh {}", plan.lowered.mesh.shape());
+        text.extend(
+            (chosen.microbatches > 1).then(|| format!(" --microbatches {}", chosen.microbatches)),
+        );
+        text.extend(chosen.remat.then_some(" --remat"));
         text.extend(
             plan.rules(PARAMETERS)
                 .iter()

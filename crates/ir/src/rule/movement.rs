@@ -1,6 +1,6 @@
 //! Rules of the ops that move or look up elements.
 
-use super::FactorKind::{Indexed, Pass, Sum, Whole};
+use super::FactorKind::{Indexed, Merge, Pass, Sum, Whole};
 use super::Rule;
 use crate::{IndexDims, Reducer, Type};
 
@@ -80,7 +80,12 @@ pub(super) fn scatter(rule: &mut Rule, dims: &IndexDims, combine: Option<Reducer
     rule.accumulates = combine == Some(Reducer::Sum);
     for (dim, &size) in outer.iter().enumerate() {
         let table = batch_partner(dims, dim);
-        let across = if rule.accumulates { Sum } else { Whole };
+        let across = match combine {
+            Some(Reducer::Sum) => Sum,
+            // Every part may start from the operand, since taking it twice changes nothing.
+            Some(Reducer::Max | Reducer::Min) => Merge,
+            _ => Whole,
+        };
         let kind = if table.is_some() { Pass } else { across };
         rule.add(size, kind, (1..x.len()).map(|i| (i, dim)).chain(table), table);
     }

@@ -1,7 +1,9 @@
 //! Lookups and updates in a dimension that is split: each device serves the indices that it holds.
 
-use meshloom_ir::FactorKind::Indexed;
-use meshloom_ir::{BinaryOp, Builder, DType, Direction, IndexDims, Value, Values};
+use meshloom_ir::FactorKind::{Indexed, Merge};
+use meshloom_ir::{
+    BinaryOp, Builder, Collective, DType, Direction, IndexDims, Reducer, Value, Values,
+};
 
 use super::device::with_each;
 use super::local::{Split, Task};
@@ -21,11 +23,24 @@ impl<'a> Task<'a> {
     }
 
     /// Updates of other devices' rows are out of range here, and so dropped.
-    pub(super) fn scatter(self, b: &mut Builder, dims: &IndexDims, mut x: Values) -> Value {
+    pub(super) fn scatter(
+        self,
+        b: &mut Builder,
+        dims: &IndexDims,
+        combine: Option<Reducer>,
+        mut x: Values,
+    ) -> Value {
         for (slot, split) in self.indexed(dims) {
             x[2 + slot] = to_local(b, x[2 + slot], &split);
         }
-        b.copy(self.node, &x)[0]
+        let axes = self.merged_axes(2);
+        let Some(reducer) = combine.filter(|_| !axes.is_empty()) else {
+            return b.copy(self.node, &x)[0];
+        };
+        let nowhere = b.scalar(DType::I32, -1);
+        x[2] = self.mask(b, 2, Merge, x[2], nowhere);
+        let own = b.copy(self.node, &x)[0];
+        self.exchange(b, Collective::AllReduce(reducer), &axes, own)
     }
 
     pub(super) fn dynamic_slice(self, b: &mut Builder, x: &[Value]) -> Value {

@@ -77,7 +77,7 @@ impl<'a> Task<'a> {
             Op::DynamicSlice(_) => self.dynamic_slice(b, &x),
             Op::DynamicUpdate => self.dynamic_update(b, &x),
             Op::Gather(dims) => self.gather(b, dims, x),
-            Op::Scatter { dims, .. } => self.scatter(b, dims, x),
+            Op::Scatter { dims, combine } => self.scatter(b, dims, *combine, x),
             Op::Reduce { reducer, .. } if *reducer != Reducer::Sum => {
                 return self.reduce(b, *reducer, x);
             }

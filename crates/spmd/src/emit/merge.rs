@@ -24,7 +24,7 @@ impl Task<'_> {
             x[i] = self.mask(b, i, Merge, x[i], identity);
         }
         let parts = b.copy(self.node, &x);
-        let axes: Axes = self.splits(0, Merge).flat_map(|split| split.axes.to_vec()).collect();
+        let axes = self.merged_axes(0);
         if axes.is_empty() {
             return parts;
         }
@@ -111,7 +111,18 @@ impl Task<'_> {
         (b.add(log, top), b.div(weight, divisor))
     }
 
-    fn exchange(self, b: &mut Builder, kind: Collective, axes: &Axes, x: Value) -> Value {
+    /// The axes over which the results must be merged, by the dimensions of an operand.
+    pub(super) fn merged_axes(self, operand: usize) -> Axes {
+        self.splits(operand, Merge).flat_map(|split| split.axes.to_vec()).collect()
+    }
+
+    pub(super) fn exchange(
+        self,
+        b: &mut Builder,
+        kind: Collective,
+        axes: &Axes,
+        x: Value,
+    ) -> Value {
         b.origin.reason = Some(
             format!("{} merges its results over a split dimension", self.node.op.name()).into(),
         );
