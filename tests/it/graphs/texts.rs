@@ -38,13 +38,14 @@ fn a_round_trip_keeps_the_meaning() {
 
 #[test]
 fn damaged_text_is_refused_or_read_but_never_panics() {
+    type Reads = fn(&str) -> bool;
     const SPLICES: [&str; 12] =
         ["", "0", "1", "7", "-1", "99999999999", ",", "[]", "%v0", "%1", "é", "()"];
     let (mut refused, mut total) = (0, 0);
     for seed in seeds(60) {
         let mut generator = generator(seed);
         let graph = generator.forward(2);
-        let readers: [(_, fn(&str) -> bool); 2] = [
+        let readers: [(_, Reads); 2] = [
             (Some(graph.to_string()), |text| text.parse::<Graph>().is_ok()),
             (stablehlo(&generator, &graph), |text| read(text, "damaged.mlir").is_ok()),
         ];
