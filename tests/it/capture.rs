@@ -142,7 +142,7 @@ fn threads_share_one_capture() {
 #[test]
 fn a_read_makes_the_function_lazy_or_is_an_error_at_its_line() {
     start("x=1");
-    let line = line!() + 1;
+    let line = line!() + 2;
     let branchy =
         |x: &Tensor| if x.sum(..).item::<f32>().unwrap_or(0.0) > 0.0 { x * 2 } else { -x };
     let function = compile(branchy);
