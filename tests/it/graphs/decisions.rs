@@ -80,6 +80,18 @@ fn a_window_fetches_only_its_halo() {
 }
 
 #[test]
+fn a_rotation_is_one_permute() {
+    let text = "(%x: f32[64]) {
+        %tail = Slice(start:[61],shape:[3],strides:[1]) %x
+        %head = Slice(start:[0],shape:[61],strides:[1]) %x
+        %rolled = Concat(0) %tail, %head
+        return %rolled
+    }";
+    sends("x=4", &["(x)", "(x)"], text, expect!["permute 12"]);
+    sends("x=3", &["(x)", "(x)"], text, expect!["permute 12"]);
+}
+
+#[test]
 fn a_split_table_is_never_gathered() {
     let lookup = "(%table: f32[101,8], %ids: i32[3]) {\n%rows = Gather((indexed:[0],batch:[])) %table, %ids\nreturn %rows\n}";
     sends("x=4", &["(x,_)", "(_)", "(_,_)"], lookup, expect!["all_reduce 144"]);

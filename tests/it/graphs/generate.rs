@@ -127,7 +127,13 @@ impl Generator {
             4 => {
                 let mut other = shape.to_vec();
                 other[dim] = self.size();
-                (Op::Concat(dim), vec![x, self.tensor(&other), x])
+                let mut part = || {
+                    let start = self.below(shape[dim]);
+                    let len = (1 + self.below(shape[dim] - start)).min(shape[dim]);
+                    self.b.narrow(x, dim, start, len)
+                };
+                let parts = [part(), part(), self.tensor(&other), x, x];
+                (Op::Concat(dim), parts[self.below(3)..][..3].to_vec())
             }
             5 => {
                 let (mut wide, mut dims) = (shape.to_vec(), (0..=shape.len()).collect::<Vec<_>>());

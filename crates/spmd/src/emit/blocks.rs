@@ -67,20 +67,20 @@ pub(super) fn assemble(
 /// Those that stay where they are come first; the large ones travel together.
 fn rounds(mut pieces: Vec<Piece>) -> Vec<Vec<Piece>> {
     pieces.sort_by_key(|piece| Reverse(piece.dims.iter().map(|span| span.len).product::<i64>()));
-    let (own, foreign) =
-        pieces.into_iter().partition::<Vec<_>, _>(|piece| piece.sender == piece.receiver);
-    let (mut rounds, mut busy) = (vec![own], HashSet::new());
-    for piece in foreign {
-        let ends = |round: usize| [(round, piece.sender, true), (round, piece.receiver, false)];
-        let round =
-            (1..rounds.len()).find(|&round| !ends(round).iter().any(|end| busy.contains(end)));
-        let round = round.unwrap_or(rounds.len());
-        busy.extend(ends(round));
-        rounds.resize_with(rounds.len().max(round + 1), Vec::new);
-        rounds[round].push(piece);
-    }
-    rounds.retain(|round| !round.is_empty());
-    rounds
+    let (own, foreign) = pieces.into_iter().partition(|piece| piece.sender == piece.receiver);
+    let group = |pieces: Vec<Piece>| {
+        let (mut rounds, mut busy) = (Vec::new(), HashSet::new());
+        for piece in pieces {
+            let ends = |round: usize| [(round, piece.sender, true), (round, piece.receiver, false)];
+            let is_free = |&round: &usize| !ends(round).iter().any(|end| busy.contains(end));
+            let round = (0..rounds.len()).find(is_free).unwrap_or(rounds.len());
+            busy.extend(ends(round));
+            rounds.resize_with(rounds.len().max(round + 1), Vec::new);
+            rounds[round].push(piece);
+        }
+        rounds
+    };
+    [own, foreign].into_iter().flat_map(group).collect()
 }
 
 /// Pieces that travel in one permute, each in a message of the same shape.

@@ -1,5 +1,6 @@
 //! Ops whose parts need elements of their neighbours.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use meshloom_ir::FactorKind::{Exchange, Sum};
@@ -12,6 +13,13 @@ use super::blocks::{Piece, assemble};
 use super::device::{filler, lookup, window};
 use super::local::{Split, Task};
 use crate::access::{Access, overlap};
+
+/// An operand of a concatenation: the elements from `start` of a split dimension of `size`.
+pub(super) struct Part {
+    pub(super) local: Value,
+    pub(super) size: usize,
+    pub(super) start: usize,
+}
 
 impl Task<'_> {
     /// Each device fetches what its windows cover, and then runs the op without outer padding.
@@ -47,17 +55,26 @@ impl Task<'_> {
         b.node(op, &x, self.node.regions.clone())
     }
 
-    pub(super) fn concat(self, b: &mut Builder, x: &[Value], dim: usize) -> Value {
+    /// The parts of one tensor travel together, so that a rotation is a single permute.
+    pub(super) fn concat(self, b: &mut Builder, parts: &[Part], dim: usize) -> Value {
         let mut joined =
             b.full(self.result().with_shape(self.local_shape()), filler(self.result().dtype));
         let (block, mut before) = (b.shape(joined)[dim] as i64, 0);
-        for (operand, &part) in x.iter().enumerate() {
-            for split in self.splits(operand, Exchange) {
-                joined = fetch(b, part, &split, joined, |index| {
-                    span(index as i64 * block - before, block)
-                });
-                before += split.size as i64;
-            }
+        // For each tensor, its parts' elements, and the index in it at which the result would start.
+        let mut sources = BTreeMap::<_, Vec<_>>::new();
+        for (operand, &Part { local, size, start }) in parts.iter().enumerate() {
+            let (start, len) = (start as i64, self.operand(operand).shape[dim] as i64);
+            sources.entry((local, size)).or_default().push((start - before, start..start + len));
+            before += len;
+        }
+        for ((local, size), runs) in sources {
+            let split = Split { dim, axes: &self.strategy.factors[dim], size };
+            joined = fetch(b, local, &split, joined, |index| {
+                runs.iter().map(move |(shift, elements)| {
+                    let origin = index as i64 * block + shift;
+                    (origin, overlap(elements, &(origin..origin + block)))
+                })
+            });
         }
         joined
     }
@@ -125,12 +142,12 @@ impl Task<'_> {
             let len = parts.clone().map(len).max().unwrap_or(0).max(reach);
 
             let blank = blank_like(b, source, split.dim, own.count(len as usize), 0.into());
-            source = fetch(b, source, &of_source, blank, |index| (first(index), touching(index)));
+            source = fetch(b, source, &of_source, blank, |index| [(first(index), touching(index))]);
             let blank = blank_like(b, x, split.dim, len as usize, (sign * f64::INFINITY).into());
             x = fetch(b, x, &split, blank, |index| {
                 let read = touching(index).start * stride - low
                     ..(touching(index).end - 1) * stride + reach - low;
-                (first(index) * stride - low, read)
+                [(first(index) * stride - low, read)]
             });
             crops.push((
                 split.dim,
@@ -176,7 +193,7 @@ fn covered(
     let mut shape = b.shape(x).to_vec();
     shape[split.dim] = len as usize;
     let blank = b.broadcast(fill, &shape, &[]);
-    let rows = fetch(b, x, split, blank, |index| (first(index), access.needed(index, parts)));
+    let rows = fetch(b, x, split, blank, |index| [(first(index), access.needed(index, parts))]);
     let dilated = (len - 1) * step + 1;
     if holes.iter().all(|&own| own == holes[0]) {
         return (rows, Padding { low: holes[0], high: reach - holes[0] - dilated, interior });
@@ -195,11 +212,8 @@ fn retile(b: &mut Builder, x: Value, split: &Split<'_>, block: usize) -> Value {
         return x;
     }
     let blank = blank_like(b, x, split.dim, block, filler(b.ty(x).dtype));
-    fetch(b, x, split, blank, |index| span((index * block) as i64, block as i64))
-}
-
-fn span(start: i64, len: i64) -> (i64, Range<i64>) {
-    (start, start..start + len)
+    let start = |index: usize| (index * block) as i64;
+    fetch(b, x, split, blank, |index| [(start(index), start(index)..start(index + 1))])
 }
 
 fn blank_like(b: &mut Builder, x: Value, dim: usize, len: usize, fill: Scalar) -> Value {
@@ -208,19 +222,19 @@ fn blank_like(b: &mut Builder, x: Value, dim: usize, len: usize, fill: Scalar) -
     b.full(ty, fill)
 }
 
-/// Writes elements of a split dimension over `base`. For each device, `wanted` gives the global
-/// index of the start of `base`, and the indices to fetch, of which those that exist are.
-fn fetch(
+/// Writes elements of a split dimension over `base`. For each device, `wanted` gives runs: the
+/// global index of the start of `base`, and the indices to fetch, of which those that exist are.
+fn fetch<Runs: IntoIterator<Item = (i64, Range<i64>)>>(
     b: &mut Builder,
     x: Value,
     split: &Split<'_>,
     base: Value,
-    wanted: impl Fn(usize) -> (i64, Range<i64>),
+    wanted: impl Fn(usize) -> Runs,
 ) -> Value {
     let shape = b.shape(x).to_vec();
     let (block, mut pieces) = (shape[split.dim], Vec::new());
-    for receiver in 0..split.axes.size() {
-        let (origin, needed) = wanted(receiver);
+    let runs = |receiver| wanted(receiver).into_iter().map(move |run| (receiver, run));
+    for (receiver, (origin, needed)) in (0..split.axes.size()).flat_map(runs) {
         let needed = overlap(&needed, &(0..split.size as i64));
         let (mut at, end) = (needed.start as usize, needed.end as usize);
         while at < end {

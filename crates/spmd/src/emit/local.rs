@@ -63,7 +63,6 @@ impl<'a> Task<'a> {
             }
             Op::Iota { ty, dim } => self.iota(b, ty, *dim),
             Op::Reshape(_) => self.reshape(b, x[0]),
-            Op::Concat(dim) if !self.strategy.factors[*dim].is_empty() => self.concat(b, &x, *dim),
             Op::Slice { .. }
             | Op::Pad(_)
             | Op::Reverse(_)

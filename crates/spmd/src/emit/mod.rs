@@ -11,7 +11,9 @@ mod reshard;
 
 use meshloom_ir::{Builder, FactorKind, Graph, Node, Op, Origin, Phase, Rule, Value, Values};
 use meshloom_sharding::{Sharding, Spec};
+use smallvec::smallvec;
 
+use self::halo::Part;
 use self::local::Task;
 use crate::cost::{Prices, shard_bytes};
 use crate::search::{Scope, Solution};
@@ -38,6 +40,8 @@ struct Emitter<'a> {
     b: Builder,
     /// For each value, the layouts in which it exists so far.
     versions: Vec<Vec<Version>>,
+    /// For each value, how often it is read.
+    uses: Vec<u32>,
     /// The result of the latest op.
     latest: Option<Value>,
 }
@@ -65,8 +69,8 @@ impl<'a> Emitter<'a> {
         solution: &'a Solution<'a>,
         request: &'a Request,
     ) -> Self {
-        let versions = vec![Vec::new(); graph.value_count()];
-        Self { graph, scope, solution, request, b: Builder::new(), versions, latest: None }
+        let (versions, uses) = (vec![Vec::new(); graph.value_count()], graph.use_counts());
+        Self { graph, scope, solution, request, b: Builder::new(), versions, uses, latest: None }
     }
 
     fn run(mut self, inputs: &[Sharding], outputs: &[Sharding]) -> Result<Graph> {
@@ -98,15 +102,45 @@ impl<'a> Emitter<'a> {
     }
 
     fn op(&mut self, node: &'a Node, rule: &Rule, strategy: &Strategy) -> Result<Values> {
-        let mut operands = Values::new();
-        for (index, &operand) in node.operands.iter().enumerate() {
-            operands.push(self.fetch(operand, &strategy.operand(rule, index), Some(node))?);
-        }
-        let locals = Task { graph: self.graph, node, rule, strategy }.emit(&mut self.b, operands);
+        let task = Task { graph: self.graph, node, rule, strategy };
+        let wanted = |(index, &operand)| (operand, strategy.operand(rule, index));
+        let operands = node.operands.iter().enumerate().map(wanted);
+        let locals = match node.op {
+            Op::Concat(dim) if !strategy.factors[dim].is_empty() => {
+                let parts =
+                    operands.map(|(operand, wanted)| self.part(operand, dim, &wanted, node));
+                let parts: Vec<_> = parts.collect::<Result<_>>()?;
+                smallvec![task.concat(&mut self.b, &parts, dim)]
+            }
+            _ => {
+                let shards = operands.map(|(x, wanted)| self.fetch(x, &wanted, Some(node)));
+                let shards = shards.collect::<Result<_>>()?;
+                task.emit(&mut self.b, shards)
+            }
+        };
         for (index, (&result, &local)) in node.results.iter().zip(&locals).enumerate() {
             self.define(result, strategy.result(rule, index), local);
         }
         Ok(locals)
+    }
+
+    /// An operand of a concatenation. A slice that has no other use is read from its source, so that
+    /// its elements move only once.
+    fn part(&mut self, value: Value, dim: usize, wanted: &Sharding, reader: &Node) -> Result<Part> {
+        let graph = self.graph;
+        if let Some(slice) = graph.producer(value)
+            && let Op::Slice { start, shape, strides } = &slice.op
+            && let whole = graph.shape(slice.operands[0])
+            && (0..shape.len()).all(|d| strides[d] == 1 && (d == dim || shape[d] == whole[d]))
+            && (self.uses[value.index()], pass(&slice.origin)) == (1, pass(&reader.origin))
+            && let Some(source) = self.versions[slice.operands[0].index()]
+                .iter()
+                .find(|version| version.only_for.is_none() && version.sharding == *wanted)
+        {
+            return Ok(Part { local: source.local, size: whole[dim], start: start[dim] });
+        }
+        let local = self.fetch(value, wanted, Some(reader))?;
+        Ok(Part { local, size: graph.shape(value)[dim], start: 0 })
     }
 
     /// Reduces a pending sum at once, unless a reader takes the addends, which are larger.
