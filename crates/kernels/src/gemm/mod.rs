@@ -112,7 +112,7 @@ const MAX_ROWS: usize = 1024;
 const BLOCK_PER_LANE: usize = 4608;
 /// Rows at most this far apart are as good as packed.
 const COMPACT: usize = 128;
-/// The elements that an epilogue is given at once.
+/// An epilogue is given whole multiples of the rows that fit in this many elements.
 const EPILOGUE_BLOCK: usize = 1024;
 
 thread_local!(static PACKED: Scratch = const { Scratch::new(Vec::new()) });
@@ -214,9 +214,11 @@ fn blocked<S: Simd, const ROWS: usize>(
                         }
                     }
                 }
-                let end = row + strip.len();
-                let due = end == rows.end || (end - finished) * cols.len() >= EPILOGUE_BLOCK;
-                if due && depth.end == gemm.a.cols {
+                let mut end = row + strip.len();
+                if end < rows.end {
+                    end -= (end - finished) % (EPILOGUE_BLOCK / cols.len()).max(1);
+                }
+                if end > finished && depth.end == gemm.a.cols {
                     epilogue(finished..end, cols.clone());
                     finished = end;
                 }
