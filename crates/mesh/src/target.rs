@@ -44,11 +44,11 @@ impl Target {
             name: "cpu".into(),
             devices: None,
             memory: None,
-            flops_f32: 100e9,
-            flops_bf16: 100e9,
+            flops_f32: 170e9,
+            flops_bf16: 170e9,
             memory_bandwidth: 25e9,
             island: usize::MAX,
-            fast: Link { bandwidth: 6e9, latency: 5e-6 },
+            fast: Link { bandwidth: 10e9, latency: 5e-6 },
             slow: Link { bandwidth: 1e9, latency: 50e-6 },
         }
     }
