@@ -19,6 +19,7 @@
 mod api;
 mod backend;
 mod error;
+mod fence;
 mod request;
 mod search;
 mod xla_cpu;

@@ -6,13 +6,14 @@ use meshloom_backend::Program;
 use meshloom_stablehlo::WriteOptions;
 use prost::Message;
 
+use crate::fence::fenced;
 use crate::{Error, Result, Value};
 
 pub(crate) fn text(program: &Program) -> Result<String> {
     let mut options = WriteOptions::default();
     (options.devices, options.aliases) = (program.devices.len(), program.aliases.clone());
-    meshloom_stablehlo::write(&program.graph, &options)
-        .map_err(|error| Error::Program(error.to_string()))
+    let graph = fenced(&program.graph).map_err(|error| Error::Program(error.to_string()))?;
+    meshloom_stablehlo::write(&graph, &options).map_err(|error| Error::Program(error.to_string()))
 }
 
 /// The options for one replica on each of the devices `ids`. The program is partitioned already.
