@@ -102,6 +102,15 @@ fn fold(b: &Graph, op: &Op, x: &[Value], single_use: impl Fn(usize) -> bool) -> 
         Op::Slice { shape, .. } | Op::DynamicSlice(shape) => {
             (b.shape(first) == shape).then_some(same)
         }
+        // An op with an empty operand is never divided.
+        Op::Concat(dim) => {
+            let parts: Values = x.iter().copied().filter(|&part| b.shape(part)[*dim] > 0).collect();
+            match parts[..] {
+                [] => Some(same),
+                [only] => Some(Folded::Value(only)),
+                _ => (parts.len() < x.len()).then(|| Folded::Op(op.clone(), parts)),
+            }
+        }
         Op::DynamicUpdate => (b.ty(first) == b.ty(x[1])).then_some(Folded::Value(x[1])),
         Op::Reshape(_) | Op::Transpose(_) | Op::Broadcast { .. } => fold_movement(b, op, first),
         _ => None,

@@ -129,7 +129,7 @@ impl Generator {
                 other[dim] = self.size();
                 let mut part = || {
                     let start = self.below(shape[dim]);
-                    let len = (1 + self.below(shape[dim] - start)).min(shape[dim]);
+                    let len = self.below(shape[dim] - start + 1);
                     self.b.narrow(x, dim, start, len)
                 };
                 let parts = [part(), part(), self.tensor(&other), x, x];

@@ -106,7 +106,7 @@ impl<'a> Emitter<'a> {
         let wanted = |(index, &operand)| (operand, strategy.operand(rule, index));
         let operands = node.operands.iter().enumerate().map(wanted);
         let locals = match node.op {
-            Op::Concat(dim) if !strategy.factors[dim].is_empty() => {
+            Op::Concat(dim) if strategy.divided().any(|(factor, _)| factor == dim) => {
                 let parts =
                     operands.map(|(operand, wanted)| self.part(operand, dim, &wanted, node));
                 let parts: Vec<_> = parts.collect::<Result<_>>()?;
