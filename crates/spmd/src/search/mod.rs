@@ -114,7 +114,8 @@ fn solve<'a>(problem: &'a Problem<'a>, request: &'a Request) -> Labelling<'a> {
 }
 
 /// Leaves a local minimum, as far as the budget goes: forces a whole move on the labelling, improves
-/// that, and keeps it if it ends cheaper.
+/// that, and keeps it if it ends cheaper. A second round starts afresh: it takes the axis from every
+/// op, and gives it to one.
 fn restart(labelling: &mut Labelling<'_>, axes: &[Axis]) {
     let problem = labelling.problem;
     let contractions = problem
@@ -125,13 +126,19 @@ fn restart(labelling: &mut Labelling<'_>, axes: &[Axis]) {
     let factors = contractions
         .flat_map(|(index, site)| (0..site.rule.factors.len()).map(move |factor| (index, factor)));
     let starts = factors.flat_map(|start| axes.iter().map(move |&axis| (start, axis)));
-    for ((site, factor), axis) in starts.take(RESTART_BUDGET / problem.sites.len().max(1)) {
+    let starts =
+        [false, true].into_iter().flat_map(|afresh| starts.clone().map(move |own| (own, afresh)));
+    for (((site, factor), axis), afresh) in starts.take(RESTART_BUDGET / problem.sites.len().max(1))
+    {
         let mut sweep = Sweep::new(problem, axis);
         let Some(seed) = sweep.seeds(labelling, site, factor).pop() else { continue };
         let (before, cost) = (labelling.labels.clone(), labelling.total());
-        for (site, label) in sweep.grow(labelling, site, seed) {
-            labelling.labels[site] = label;
-        }
+        let forced = match afresh {
+            false => sweep.grow(labelling, site, seed),
+            true => [propose::release(labelling, axis), vec![(site, labelling.label(site, seed))]]
+                .concat(),
+        };
+        forced.into_iter().for_each(|(site, label)| labelling.labels[site] = label);
         improve(labelling, axes, true);
         if labelling.total() >= cost {
             labelling.labels = before;
