@@ -76,6 +76,9 @@ fn transfer(
         Collective::AllReduce(reducer) => {
             for (operand, view) in task.reads.iter().enumerate() {
                 let share = nth_part(view.elements(), own, size);
+                if share.is_empty() {
+                    continue;
+                }
                 let at = |start: Address| start.step(share.start as isize, width);
                 let sources: Vec<_> =
                     members.iter().map(|member| at(member.reads[operand])).collect();

@@ -1,6 +1,6 @@
 //! Where the devices of a run meet.
 
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use meshloom_backend::{Error, Result};
 
@@ -25,13 +25,13 @@ struct Attendee {
     notice: Mutex<(u64, Notice)>,
 }
 
-/// What a device brings to a collective.
+/// What a device brings to a collective. Every member takes a clone, so the lists are shared.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Notice {
     /// Tells this collective from the program's others.
     pub task: usize,
-    pub reads: Vec<Address>,
-    pub writes: Vec<Address>,
+    pub reads: Arc<[Address]>,
+    pub writes: Arc<[Address]>,
 }
 
 impl Exchange {

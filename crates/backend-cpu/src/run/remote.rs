@@ -40,7 +40,7 @@ pub(super) fn transfer(
                 let mut rest = &totals[..];
                 task.writes
                     .iter()
-                    .zip(&local.writes)
+                    .zip(&*local.writes)
                     .for_each(|(view, &to)| unpack(&mut rest, &part(view, None), to));
             }
         }
