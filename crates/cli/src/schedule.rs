@@ -38,7 +38,7 @@ pub(crate) fn run(args: &Args, json: bool) -> Result<()> {
     let held = simulation.peak_microbatches.iter().copied().fold(0.0, f64::max);
     print(format_args!(
         "{simulation}\nF forward, B backward, I input gradient, W weight gradient; lower case for a rank's second stage.\n\
-         The ranks wait {:.1}% of the time, and one holds the activations of up to {held} microbatches.",
+         The ranks wait {:.1}% of the time, and the most microbatches whose activations one holds is {held}.",
         100.0 * simulation.bubble
     ))
 }

@@ -1,5 +1,6 @@
 //! `cargo xtask bench`.
 
+mod overheads;
 mod planning;
 mod report;
 mod runners;
@@ -49,8 +50,10 @@ const STACKED: &str = "stacked-linear";
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
-    /// The machine's limits, kernels, collectives and dispatch.
+    /// The machine's limits, kernels and collectives.
     Micro,
+    /// A cached call, eight devices against two, and loading text.
+    Overheads,
     /// Whole training steps.
     Steps,
     /// The time that planning takes, and the cost model's estimates beside measured steps.
@@ -78,10 +81,19 @@ fn name(value: impl ValueEnum) -> String {
     value.to_possible_value().map_or_else(String::new, |value| value.get_name().into())
 }
 
+fn median(figures: impl IntoIterator<Item = f64>) -> f64 {
+    let mut figures = Vec::from_iter(figures);
+    figures.sort_by(f64::total_cmp);
+    figures[(figures.len() - 1) / 2].midpoint(figures[figures.len() / 2])
+}
+
 pub(crate) fn run(args: &Args) -> Result<()> {
     let wants = |part| args.only.is_none_or(|only| only == part);
     if wants(Part::Micro) {
         shell::run(&mut cargo("bench --quiet --package meshloom-backend-cpu --bench micro"))?;
+    }
+    if wants(Part::Overheads) {
+        overheads::run(&Runner::set_up(args)?)?;
     }
     if wants(Part::Planning) {
         planning::run(&Runner::set_up(args)?)?;

@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
-use serde_json::{Value, json};
+use anyhow::Result;
+use serde_json::json;
 
 use super::STACKED;
-use super::runners::Runner;
+use super::runners::{Runner, figure};
 
 /// Llama 3's width, hidden width and heads.
 const SMALL: [usize; 3] = [4096, 14336, 32];
@@ -19,7 +19,7 @@ pub(super) fn run(runner: &Runner<'_>) -> Result<()> {
         write_config(&folder, sizes, layers)?;
         let mut command =
             runner.command(&format!("plan --json --dtype bf16 --seq 4096 {flags} --model"));
-        figure(&crate::shell::output(command.arg(folder))?, "planning_seconds")
+        figure(command.arg(folder), "planning_seconds")
     };
     println!("| Layers | Devices | Planning with marks |\n|---|---|---|");
     for (layers, devices) in [(8, 8), (80, 8), (80, 1024)] {
@@ -42,13 +42,13 @@ pub(super) fn run(runner: &Runner<'_>) -> Result<()> {
         ("openai-community/gpt2", "--batch 4 --seq 128 --dropout 0", "--data synthetic --steps 6"),
         (STACKED, "--batch 64 --seq 2 --optimizer sgd", "--steps 40"),
     ] {
-        for layout in ["data=2", "fsdp=2", "tensor=2", "x=2 --auto"] {
-            let flags = format!("--json --model {model} {work} --clip 0 --mesh {layout}");
-            let measure = |command: String, key| {
-                figure(&crate::shell::output(&mut runner.command(&command))?, key)
-            };
-            let estimated = measure(format!("plan {flags}"), "estimated_step_seconds")?;
-            let measured = measure(format!("train {flags} {steps}"), "step_seconds")?;
+        let layouts = ["data=2", "fsdp=2", "tensor=2", "x=2 --auto"];
+        let flags = |layout| format!("--model {model} {work} --clip 0 --mesh {layout}");
+        let measured =
+            runner.step_seconds(&layouts.map(|own| format!("{} {steps}", flags(own))))?;
+        for (layout, measured) in layouts.into_iter().zip(measured) {
+            let mut plan = runner.command(&format!("plan --json {}", flags(layout)));
+            let estimated = figure(&mut plan, "estimated_step_seconds")?;
             println!("| {model} | `{layout}` | {estimated:.4} s | {measured:.4} s |");
         }
     }
@@ -63,10 +63,4 @@ fn write_config(folder: &Path, [width, hidden, heads]: [usize; 3], layers: usize
     });
     std::fs::create_dir_all(folder)?;
     Ok(std::fs::write(folder.join("config.json"), config.to_string())?)
-}
-
-/// A number from the last line of the command's JSON.
-fn figure(output: &str, key: &str) -> Result<f64> {
-    let summary: Value = serde_json::from_str(output.lines().last().unwrap_or_default())?;
-    summary[key].as_f64().with_context(|| format!("the command printed no `{key}`"))
 }

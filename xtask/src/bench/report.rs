@@ -5,7 +5,7 @@ use std::fmt;
 use anyhow::{Result, ensure};
 
 use super::runners::Run;
-use super::{Layout, Peer, name};
+use super::{Layout, Peer, median, name};
 
 /// Runs are compared over this many steps, after which rounding has been amplified too far.
 const COMPARED_STEPS: usize = 5;
@@ -68,15 +68,8 @@ impl Row {
         self.peer.map_or("meshloom".into(), name)
     }
 
-    fn sorted(&self, figure: fn(&Run) -> f64) -> Vec<f64> {
-        let mut figures: Vec<_> = self.runs.iter().map(figure).collect();
-        figures.sort_by(f64::total_cmp);
-        figures
-    }
-
     fn median(&self, figure: fn(&Run) -> f64) -> f64 {
-        let figures = self.sorted(figure);
-        figures[(figures.len() - 1) / 2].midpoint(figures[figures.len() / 2])
+        median(self.runs.iter().map(figure))
     }
 }
 
@@ -101,16 +94,14 @@ impl fmt::Display for Report {
                 let compile = row.runs[0]
                     .compile_seconds
                     .map(|_| row.median(|run| run.compile_seconds.unwrap_or(0.0)));
-                let steps = row.sorted(step);
+                let steps = || row.runs.iter().map(step);
+                let spread = steps().fold(0.0, f64::max) - steps().fold(f64::INFINITY, f64::min);
                 let cells = [
                     row.model.clone(),
                     name(row.layout),
                     row.who(),
                     format!("{:.4}", row.median(step)),
-                    format!(
-                        "{:.0}%",
-                        100.0 * (steps[steps.len() - 1] - steps[0]) / row.median(step)
-                    ),
+                    format!("{:.0}%", 100.0 * spread / row.median(step)),
                     format!("{:.2}", row.median(first)),
                     compile.map_or(String::new(), |seconds| format!("{seconds:.2}")),
                     format!("{:.0}", row.median(memory)),

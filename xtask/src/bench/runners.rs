@@ -6,7 +6,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use super::{Args, Layout, Peer, STACKED, name};
+use super::{Args, Layout, Peer, STACKED, median, name};
 use crate::shell::{self, cargo};
 
 /// What one training run measured.
@@ -20,7 +20,7 @@ pub(super) struct Run {
 }
 
 pub(super) struct Runner<'a> {
-    args: &'a Args,
+    pub(super) args: &'a Args,
     pub(super) target: PathBuf,
     python: PathBuf,
 }
@@ -92,8 +92,24 @@ impl<'a> Runner<'a> {
         command
     }
 
+    /// The median step of `train` with each list of flags. They take turns, in every round.
+    pub(super) fn step_seconds<const N: usize>(&self, flags: &[String; N]) -> Result<[f64; N]> {
+        let mut times = [const { Vec::new() }; N];
+        for _ in 0..self.args.rounds {
+            for (flags, times) in flags.iter().zip(&mut times) {
+                let mut train = self.command(&format!("train --json {flags}"));
+                times.push(figure(&mut train, "step_seconds")?);
+            }
+        }
+        Ok(times.map(median))
+    }
+
+    pub(super) fn python(&self) -> Command {
+        Command::new(&self.python)
+    }
+
     fn peer(&self, peer: Peer, model: &str, layout: Layout) -> Option<Command> {
-        let mut command = Command::new(&self.python);
+        let mut command = self.python();
         // Both peers map large buffers afresh at every step, which huge pages make cheaper.
         let tunables =
             std::env::var_os("GLIBC_TUNABLES").unwrap_or_else(|| "glibc.malloc.hugetlb=1".into());
@@ -126,6 +142,13 @@ impl<'a> Runner<'a> {
     fn inductor_cache(&self) -> PathBuf {
         self.target.join("inductor-cache")
     }
+}
+
+/// A number from the last line of a command's JSON.
+pub(super) fn figure(command: &mut Command, key: &str) -> Result<f64> {
+    let output = shell::output(command)?;
+    let summary: Value = serde_json::from_str(output.lines().last().unwrap_or_default())?;
+    summary[key].as_f64().with_context(|| format!("the command printed no `{key}`"))
 }
 
 /// Meshloom prints a line for each step and then a summary. The peers print only a summary.
