@@ -35,7 +35,10 @@ fn argmax_gives_the_first_global_index() {
 }
 
 fn table(mesh: &Mesh, padding_row: Option<usize>) -> Embedding {
-    Embedding { weight: iota([8, 2]).mark_sharding(mesh, spec!["t", _]), padding_row }
+    let mut table = Embedding::new(&mut Rng::new(0), 8, 2, 1.0);
+    table.weight = iota([8, 2]).mark_sharding(mesh, spec!["t", _]);
+    table.padding_row = padding_row;
+    table
 }
 
 #[test]

@@ -53,6 +53,7 @@ impl Linear {
 
 /// A table of vectors.
 #[derive(Clone, Debug, Tree)]
+#[non_exhaustive]
 pub struct Embedding {
     /// `[rows, width]`.
     pub weight: Tensor,
@@ -86,6 +87,7 @@ impl Embedding {
 
 /// A convolution without a bias, over `[batch, spatial.., channels]`.
 #[derive(Clone, Debug, Tree)]
+#[non_exhaustive]
 pub struct Conv {
     /// `[outputs, inputs / groups, window..]`.
     pub weight: Tensor,

@@ -48,6 +48,7 @@ impl RmsNorm {
 
 /// Normalises each channel over the whole batch, however that is split, with PyTorch's constants.
 #[derive(Clone, Debug, Tree)]
+#[non_exhaustive]
 pub struct BatchNorm {
     /// The scale.
     pub weight: Tensor,

@@ -16,6 +16,7 @@ use crate::{Builder, Graph, Node, Op, Real, Result, Type, Value, Values};
 /// `mean`, `rstd`, `picked`) and its sums over rows (`dk`, `dv`, `dscale`, `dshift`) stay in that.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[expect(missing_docs, reason = "each variant describes its own fields")]
+#[non_exhaustive]
 pub enum Composite {
     /// `(q[B,S,G,R,D], k[B,T,G,D], v[B,T,G,D], limits[S])` gives `(out[B,S,G,R,D], lse[B,S,G,R])`.
     ///
@@ -48,6 +49,7 @@ pub enum Composite {
 
 /// A smooth gate of the form `x * gate(x)`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
 pub enum Activation {
     /// The gate is the normal distribution function.
     Gelu,

@@ -143,8 +143,8 @@ impl Code {
                 (DType::U32, _) => Routine::UnsignedToFloat,
                 _ => Routine::SignedToFloat,
             },
-            Op::Composite(Composite::Activation(kind)) => activation(*kind)[0],
-            Op::Composite(Composite::ActivationBackward(kind)) => activation(*kind)[1],
+            Op::Composite(Composite::Activation(kind)) => activation(*kind)?[0],
+            Op::Composite(Composite::ActivationBackward(kind)) => activation(*kind)?[1],
             Op::Composite(Composite::Threefry) => Routine::Threefry,
             _ => return None,
         };
@@ -218,10 +218,11 @@ fn compare(direction: Direction, dtype: DType) -> Routine {
 }
 
 /// The forward and the backward routine.
-fn activation(kind: Activation) -> [Routine; 2] {
-    match kind {
+fn activation(kind: Activation) -> Option<[Routine; 2]> {
+    Some(match kind {
         Activation::Gelu => [Routine::Gelu, Routine::GeluBackward],
         Activation::GeluTanh => [Routine::GeluTanh, Routine::GeluTanhBackward],
         Activation::Silu => [Routine::Silu, Routine::SiluBackward],
-    }
+        _ => return None,
+    })
 }
