@@ -13,6 +13,8 @@ mod fold;
 mod labelling;
 mod problem;
 mod propose;
+#[cfg(test)]
+mod tests;
 
 use meshloom_ir::{FactorKind, Graph, Rule};
 use meshloom_mesh::Axis;
