@@ -40,6 +40,31 @@ fn constants_are_lists_splats_or_hex() {
 }
 
 #[test]
+fn a_literal_must_nest_as_its_type_does() {
+    let constant = |literal: &str, shape: &str| {
+        format!("%r = stablehlo.constant dense<{literal}> : tensor<{shape}i32>")
+    };
+    for (literal, shape) in [
+        ("[[1, 2, 3], [4, 5, 6]]", "3x2x"),
+        ("[[1, 2], [3, 4, 5, 6]]", "2x3x"),
+        ("[1, 2, 3, 4]", "2x2x"),
+        ("[[1, 2], 3, 4]", "2x2x"),
+        ("[[1], [2]]", "2x"),
+        ("[1], [2]", "2x"),
+        ("1, 2", "2x"),
+        ("[1]", ""),
+        ("[[], []]", "3x0x"),
+    ] {
+        let text = format!("func.func @main() {{\n{}\nreturn\n}}", constant(literal, shape));
+        let error = read(&text, "bad.mlir").expect_err(literal).to_string();
+        assert!(error.contains("brackets do not nest as i32["), "{error}");
+    }
+    check(&constant("[[[1], [2], [3]]]", "1x3x1x"), "1x3x1xi32", &[1., 2., 3.]);
+    check(&constant("[[], []]", "2x0x"), "2x0xi32", &[]);
+    check(&constant("", "2x0x"), "2x0xi32", &[]);
+}
+
+#[test]
 fn a_gathered_window_is_clamped_and_a_scattered_one_dropped_whole() {
     let data = "%x = stablehlo.iota dim = 0 : tensor<5xf32>
         %at = stablehlo.constant dense<[[1], [4]]> : tensor<2x1xi64>
@@ -202,7 +227,7 @@ fn what_is_refused_gets_its_place_and_cause() {
         bad.mlir:2:8: `stablehlo.custom_call`: the custom call @lapack_sgetrf is not supported
         bad.mlir:2:26: `%b` is not defined
         bad.mlir:2:8: `stablehlo.tanh`: it gives [f32[4]], but the text says [f32[5]]
-        bad.mlir:2:27: i32[2] has 2 elements, but 3 were given
+        bad.mlir:2:27: the literal's brackets do not nest as i32[2] does
         bad.mlir:2:27: `300` is not a value of i8
         bad.mlir:2:8: `stablehlo.constant`: i32[1000000,1000000,1000000] has more elements than the limit of 2^48
         bad.mlir:2:3: `call`: past the limit of 1000000 ops, or of 64 nested calls and regions

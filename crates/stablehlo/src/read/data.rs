@@ -61,6 +61,9 @@ pub(super) fn dense(token: &Token<'_>, ty: &Type) -> Parsed<Literal> {
             hex_bytes(digits, ty).ok_or_else(|| token.fault("the hex data is malformed"))?
         }
         None => {
+            if !is_nested_as(text, &ty.shape) {
+                return Err(token.fault(format!("the literal's brackets do not nest as {ty} does")));
+            }
             let mut bytes = Vec::new();
             for word in text
                 .split(|c: char| c.is_whitespace() || "[],".contains(c))
@@ -77,6 +80,32 @@ pub(super) fn dense(token: &Token<'_>, ty: &Type) -> Parsed<Literal> {
     let splat = bytes.len() == ty.dtype.bytes() && !text.contains('[');
     let ty = if splat { Type::scalar(ty.dtype) } else { ty.clone() };
     Literal::from_bytes(ty, &bytes).map_err(|error| token.fault(error.to_string()))
+}
+
+/// Whether the lists of a literal have the lengths in `shape`. Without any list, it is one element
+/// that stands for all, or none.
+fn is_nested_as(text: &str, shape: &[usize]) -> bool {
+    // How many items have been seen outside all brackets, and in each open list.
+    let mut items = vec![0];
+    let mut in_word = false;
+    for letter in text.chars() {
+        let depth = items.len() - 1;
+        let is_word = !letter.is_whitespace() && !"[],".contains(letter);
+        match letter {
+            '[' if depth == shape.len() => return false,
+            '[' => {
+                items[depth] += 1;
+                items.push(0);
+            }
+            ']' if depth == 0 || items[depth] != shape[depth - 1] => return false,
+            ']' => items.truncate(depth),
+            _ if !is_word || in_word => {}
+            _ if depth != 0 && depth != shape.len() => return false,
+            _ => items[depth] += 1,
+        }
+        in_word = is_word;
+    }
+    matches!(items[..], [0 | 1])
 }
 
 pub(super) fn element(word: &str, dtype: DType) -> Option<Literal> {

@@ -6,6 +6,7 @@ mod contraction;
 mod data;
 mod elementwise;
 mod indexing;
+mod initial;
 mod movement;
 mod normalization;
 mod ops;

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use meshloom_ir::{BinaryOp, Builder, DType, Graph, Op, Padding, Reducer, Type, Value, WindowDim};
 
-use super::Parsed;
 use super::ops::Call;
 use super::syntax::Statement;
+use super::{Parsed, initial};
 use crate::names::{BINARY, meaning, short};
 
 pub(super) fn reduce(call: &mut Call<'_, '_>) -> Parsed<Vec<Value>> {
@@ -37,7 +37,7 @@ fn reduction(call: &mut Call<'_, '_>, op: impl FnOnce(Reducer) -> Op) -> Parsed<
         .map(|(&x, &like)| call.b.convert(x, region.ty(like).dtype));
     let operands: Vec<_> = promoted.collect();
     let (Some(reducer), &[x, initial]) = (well_known(&region), &operands[..]) else {
-        return call.node(op(Reducer::Region), &operands, vec![region]);
+        return initial::applied_once(call, op(Reducer::Region), &operands, region);
     };
     let total = call.add(op(reducer), &[x])?;
     Ok(vec![starting_from(call.b, reducer, total, initial)])
