@@ -5,7 +5,7 @@ mod positions;
 
 use std::sync::Arc;
 
-use meshloom_ir::{Builder, Graph, Node, Op, Value, ValueMap};
+use meshloom_ir::{Builder, Graph, Node, Op, Value, ValueMap, Values};
 
 use crate::Result;
 
@@ -60,11 +60,10 @@ pub(crate) fn cut(
     };
     for &(at, node) in &model.nodes {
         let stage = starts.partition_point(|&start| start <= at);
-        let results = copier.copy(node, stage);
+        let results = copier.copy(node, stage)?;
         copier.shared.bind(&node.results, &results);
     }
-    let outputs: Vec<_> =
-        body.outputs().iter().map(|&output| copier.value(output, stages - 1)).collect();
+    let outputs = copier.values(body.outputs(), stages - 1)?;
     let after = starts.iter().map(|&start| model.path_before(start)).collect();
     Ok(Cut { graph: copier.b.finish(outputs)?, inputs: copier.inputs, after })
 }
@@ -79,31 +78,35 @@ struct Copier<'a> {
 }
 
 impl Copier<'_> {
-    fn copy(&mut self, node: &Node, stage: usize) -> meshloom_ir::Values {
-        let operands: Vec<_> =
-            node.operands.iter().map(|&operand| self.value(operand, stage)).collect();
+    fn copy(&mut self, node: &Node, stage: usize) -> Result<Values> {
+        let operands = self.values(&node.operands, stage)?;
         self.b.origin = node.origin.clone();
         staged(&mut self.b, node, &operands, stage as u16)
     }
 
+    fn values(&mut self, values: &[Value], stage: usize) -> Result<Vec<Value>> {
+        values.iter().map(|&value| self.value(value, stage)).collect()
+    }
+
     /// Adds whatever `stage` lacks to have `value`, without recursion.
-    fn value(&mut self, value: Value, stage: usize) -> Value {
+    fn value(&mut self, value: Value, stage: usize) -> Result<Value> {
         let mut pending = vec![value];
         while let Some(&top) = pending.last() {
             let known = |value: Value| self.shared.get(value).or(self.own[stage].get(value));
             match (known(top), self.body.producer(top)) {
-                (Some(found), _) if pending.len() == 1 => return found,
+                (Some(found), _) if pending.len() == 1 => return Ok(found),
                 (Some(_), _) => drop(pending.pop()),
                 (None, None) => {
                     let place = self.body.inputs().iter().position(|&input| input == top);
-                    self.inputs.extend(place.map(|place| (place, stage)));
+                    self.inputs
+                        .push((place.expect("a value without a producer is an input"), stage));
                     self.own[stage].bind(&[top], &[self.b.input(self.body.ty(top).clone())]);
                 }
                 (None, Some(node)) => {
                     match node.operands.iter().find(|&&operand| known(operand).is_none()) {
                         Some(&missing) => pending.push(missing),
                         None => {
-                            let results = self.copy(node, stage);
+                            let results = self.copy(node, stage)?;
                             self.own[stage].bind(&node.results, &results);
                         }
                     }
@@ -116,15 +119,13 @@ impl Copier<'_> {
 
 /// Copies a node into a stage. The ops of a `Remat` or `Gradient` region will be inlined, so they
 /// get the stage too.
-fn staged(b: &mut Builder, node: &Node, operands: &[Value], stage: u16) -> meshloom_ir::Values {
+fn staged(b: &mut Builder, node: &Node, operands: &[Value], stage: u16) -> Result<Values> {
     b.origin.stage = Some(stage);
-    let within = |region: &Arc<Graph>| match node.op {
-        Op::Remat | Op::Gradient { .. } | Op::Manual { .. } => {
-            let copy =
-                region.rewrite(|b, node, x| Ok::<_, meshloom_ir::Error>(staged(b, node, x, stage)));
-            copy.map_or_else(|_| region.clone(), Arc::new)
+    let mut regions = node.regions.clone();
+    if matches!(node.op, Op::Remat | Op::Gradient { .. } | Op::Manual { .. }) {
+        for region in &mut regions {
+            *region = Arc::new(region.rewrite(|b, inner, x| staged(b, inner, x, stage))?);
         }
-        _ => region.clone(),
-    };
-    b.node(node.op.clone(), operands, node.regions.iter().map(within).collect())
+    }
+    Ok(b.try_node(node.op.clone(), operands, regions)?)
 }

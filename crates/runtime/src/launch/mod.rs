@@ -11,7 +11,7 @@ use meshloom_pipeline::{Argument, Lowered, Port, Rank, Step};
 use smallvec::SmallVec;
 
 use self::post::Post;
-use crate::{CompileOptions, Result, Runtime};
+use crate::{CompileOptions, Error, Result, Runtime};
 
 /// An array's local buffers, sorted by device.
 pub(crate) type Buffers = SmallVec<[Buffer; 2]>;
@@ -93,7 +93,7 @@ impl Launcher {
         &self,
         client: &dyn Client,
         inputs: impl Iterator<Item = Buffers>,
-    ) -> Result<impl Iterator<Item = Buffers>> {
+    ) -> Result<Vec<Buffers>> {
         let mut slots: Vec<Slots> = self
             .lanes
             .iter()
@@ -118,19 +118,23 @@ impl Launcher {
             }),
         }
         post.outcome()?;
-        Ok(self.outputs.iter().map(move |places| {
-            let read =
-                |place: &Place| read(&mut slots[place.lane][place.device][place.slot], place.last);
-            places.iter().filter_map(read).collect()
-        }))
+        let mut outputs = Vec::with_capacity(self.outputs.len());
+        for places in &self.outputs {
+            let mut buffers = Buffers::new();
+            for place in places {
+                buffers.push(read(&mut slots[place.lane][place.device], place.slot, place.last)?);
+            }
+            outputs.push(buffers);
+        }
+        Ok(outputs)
     }
 
     fn run(&self, lane: &Lane, slots: &mut Slots, post: &Post<'_>) -> Result<()> {
         let fetch = |slots: &mut [Option<Buffer>], device: usize, argument: Argument| match argument
         {
-            Argument::Keep(slot) => read(&mut slots[slot], false),
-            Argument::Take(slot) => read(&mut slots[slot], true),
-            Argument::Microbatch(number) => Some(lane.numbers[device][number].clone()),
+            Argument::Keep(slot) => read(slots, slot, false),
+            Argument::Take(slot) => read(slots, slot, true),
+            Argument::Microbatch(number) => Ok(lane.numbers[device][number].clone()),
         };
         let device_of =
             |rank: usize, position: usize| self.lanes[rank].rank.mesh.devices()[position];
@@ -139,27 +143,21 @@ impl Launcher {
                 Step::Run { task, arguments, results } => {
                     post.outcome()?;
                     let Some(program) = &self.programs[*task] else { continue };
-                    let list = |(device, own): (usize, &mut Vec<_>)| {
+                    let mut lists = Vec::with_capacity(slots.len());
+                    for (device, held) in slots.iter_mut().enumerate() {
                         let mut list = Vec::with_capacity(arguments.len());
-                        list.extend(
-                            arguments.iter().filter_map(|&argument| fetch(own, device, argument)),
-                        );
-                        list
-                    };
-                    let made = program.run(slots.iter_mut().enumerate().map(list).collect())?;
-                    for (own, made) in slots.iter_mut().zip(made) {
-                        results
-                            .iter()
-                            .zip(made)
-                            .for_each(|(&slot, buffer)| own[slot] = Some(buffer));
+                        for &argument in arguments {
+                            list.push(fetch(held, device, argument)?);
+                        }
+                        lists.push(list);
                     }
+                    store(slots, results, program.run(lists)?)?;
                 }
                 Step::Send { argument, to, message } => {
                     for (device, (own, &position)) in slots.iter_mut().zip(&lane.local).enumerate()
                     {
-                        if let Some(buffer) = fetch(own, device, *argument) {
-                            post.send(buffer, device_of(*to, position), (*message, position))?;
-                        }
+                        let buffer = fetch(own, device, *argument)?;
+                        post.send(buffer, device_of(*to, position), (*message, position))?;
                     }
                 }
                 Step::Receive { slot, ty, from, message } => {
@@ -203,6 +201,30 @@ impl Lane {
     }
 }
 
-fn read(slot: &mut Option<Buffer>, last: bool) -> Option<Buffer> {
-    if last { slot.take() } else { slot.clone() }
+/// The buffer in one of a device's slots. Its `last` reader takes it, so that it can be donated.
+fn read(slots: &mut [Option<Buffer>], slot: usize, last: bool) -> Result<Buffer> {
+    let buffer = if last { slots[slot].take() } else { slots[slot].clone() };
+    buffer.ok_or_else(|| failure(format!("slot {slot} is read while it holds no buffer")))
+}
+
+/// Puts what a program `made` on each device into the slots `results`.
+fn store(slots: &mut Slots, results: &[usize], made: Vec<Vec<Buffer>>) -> Result<()> {
+    if made.len() != slots.len() || made.iter().any(|buffers| buffers.len() != results.len()) {
+        let counts: Vec<_> = made.iter().map(Vec::len).collect();
+        return Err(failure(format!(
+            "the backend gave {counts:?} results, not {} on each of {} devices",
+            results.len(),
+            slots.len()
+        )));
+    }
+    for (held, buffers) in slots.iter_mut().zip(made) {
+        for (&slot, buffer) in results.iter().zip(buffers) {
+            held[slot] = Some(buffer);
+        }
+    }
+    Ok(())
+}
+
+fn failure(problem: String) -> Error {
+    meshloom_backend::Error::Run(problem).into()
 }
