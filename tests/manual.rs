@@ -11,6 +11,7 @@ macro_rules! pages {
 pages! {
     readme "README.md"
     tutorial "docs/tutorial.md"
+    training "docs/training.md"
     sharding "docs/sharding.md"
     capture "docs/capture.md"
     checkpoints "docs/checkpoints.md"

@@ -1,13 +1,16 @@
 //! Hugging Face's files, in and out, and generation.
 
+use std::any::Any;
 use std::fs;
 use std::path::Path;
+use std::sync::Arc;
 
 use meshloom::checkpoint::{TensorFile, TensorWriter};
 use meshloom::ir::Literal;
 use meshloom::models::{Config, Generator, LanguageModel, Repo, ResNet, Result};
 use meshloom::nn::Rotary;
 use meshloom::prelude::*;
+use meshloom::tree::Visitor;
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -129,6 +132,44 @@ fn older_and_newer_spellings_of_rope_agree() {
     scaling["rope_theta"] = 500.into();
     assert_eq!(with(json!({ "rope_parameters": scaling })), older);
     assert_ne!(with(json!({ "rope_parameters": null, "rope_theta": 500 })), older);
+}
+
+/// Finds a model's rotary frequencies among its plain fields.
+struct Frequencies(Vec<f64>);
+
+impl Visitor<'_> for Frequencies {
+    fn tensor(&mut self, _tensor: &Tensor) {}
+
+    fn plain<T: Any>(&mut self, value: &T) {
+        if let Some(found) = (value as &dyn Any).downcast_ref::<Arc<[f32]>>() {
+            self.0.extend(found.iter().copied().map(f64::from));
+        }
+    }
+}
+
+/// The expected numbers were computed apart, in double precision, from the published definitions.
+#[test]
+fn scaled_rope_has_the_published_frequencies() {
+    start("x=1");
+    let frequencies = |rope: Value| {
+        let folder = variant("tiny-llama", json!({ "rope_parameters": rope }), |_| ());
+        let mut found = Frequencies(Vec::new());
+        load(folder.path()).unwrap().visit(&mut found);
+        found.0
+    };
+    let linear = json!({ "rope_type": "linear", "rope_theta": 500, "factor": 4 });
+    assert_close(&frequencies(linear), &[0.25, 0.052868563, 0.011180340, 0.002364354], 5e-8);
+
+    // The wavelengths are 6, 30, 140 and 664. Below 16 one is kept, and above 64 it is stretched.
+    let llama3 = json!({
+        "rope_type": "llama3",
+        "rope_theta": 500,
+        "factor": 8,
+        "low_freq_factor": 1,
+        "high_freq_factor": 4,
+        "original_max_position_embeddings": 64,
+    });
+    assert_close(&frequencies(llama3), &[1.0, 0.097616633, 0.005590170, 0.001182177], 5e-8);
 }
 
 #[test]

@@ -41,10 +41,6 @@ fn by_rows(losses: Tensor) -> (Tensor, Tensor) {
     (losses.sum(..), Tensor::scalar(losses.shape()[0] as f32))
 }
 
-fn flat(tree: &impl Tree) -> Vec<f64> {
-    tree.tensors().into_iter().flat_map(values).collect()
-}
-
 #[test]
 fn a_weight_that_two_stages_share_stays_one() {
     let step = compile_mut(|w: &mut Tensor, x: &Tensor| {
@@ -373,4 +369,26 @@ fn interleaving_needs_no_buffering_and_a_failing_stage_stops_the_others() {
     [0, 5, 20]
         .into_iter()
         .for_each(|runs_left| assert_says(run(runs_left), &["device 1 caught fire"]));
+}
+
+#[test]
+fn a_manual_region_in_a_pipeline_may_hold_weights_but_not_the_batch() {
+    let mesh = start("stage=2,tensor=2");
+    let doubled = |mesh: &Mesh, x: &Tensor| {
+        shard_map(mesh, x, &[spec![_]], &[spec![_]], |peers, x| peers.sum(x, "tensor"))
+    };
+    let inputs = ([floats([3]), floats([5])], floats([1, 2, 3, 4]));
+    let pipelined = || options(&mesh, 2, "1f1b", &[]);
+
+    let captured = mesh.clone();
+    let on_weights = differentiate(pipelined(), &inputs, move |[first, second], x| {
+        by_rows((x * first).stage_boundary() * doubled(&captured, second))
+    });
+    assert_close(&flat(&on_weights.unwrap()), &[75., 25., 15.], 1e-6);
+
+    let captured = mesh.clone();
+    let on_rows = differentiate(pipelined(), &inputs, move |[first, second], x| {
+        by_rows(doubled(&captured, &(x * first)).stage_boundary() * second)
+    });
+    assert_says(on_rows, &["pipelines.rs", "`manual` cannot be split into microbatches"]);
 }

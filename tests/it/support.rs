@@ -64,6 +64,12 @@ pub(crate) fn values(tensor: &Tensor) -> Vec<f64> {
     whole.to_f64s()
 }
 
+/// The elements of all of a tree's tensors, in order.
+#[track_caller]
+pub(crate) fn flat(tree: &impl Tree) -> Vec<f64> {
+    tree.tensors().into_iter().flat_map(values).collect()
+}
+
 #[track_caller]
 pub(crate) fn assert_values(tensor: &Tensor, expected: impl IntoIterator<Item = impl Into<f64>>) {
     assert_close(&values(tensor), &Vec::from_iter(expected.into_iter().map(Into::into)), 1e-6);

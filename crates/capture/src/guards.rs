@@ -1,12 +1,12 @@
-//! What must stay the same for a captured graph to be right: the types of the tensors, and
-//! everything else in the arguments.
+//! What must stay the same for a captured graph to be right: the types and roles of the tensors,
+//! and everything else in the arguments.
 
 use std::any::Any;
 use std::fmt::{Debug, Display};
 
 use meshloom_ir::Type;
 use meshloom_tensor::tree::{Path, Visitor};
-use meshloom_tensor::{Tensor, Tree};
+use meshloom_tensor::{Role, Tensor, Tree};
 
 /// Each part of a call's arguments, with its path.
 #[derive(Default)]
@@ -81,11 +81,17 @@ impl Guards {
     }
 }
 
-struct TensorType(Type);
+struct TensorType {
+    ty: Type,
+    role: Role,
+}
 
 impl Debug for TensorType {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        Debug::fmt(&self.0, f)
+        match self.role {
+            Role::Ordinary => write!(f, "{:?}", self.ty),
+            role => write!(f, "{:?} ({role:?})", self.ty),
+        }
     }
 }
 
@@ -97,7 +103,8 @@ struct Recorder {
 
 impl Visitor<'_> for Recorder {
     fn tensor(&mut self, tensor: &Tensor) {
-        self.guards.0.push((self.path.to_string(), Box::new(TensorType(tensor.ty().clone()))));
+        let guard = TensorType { ty: tensor.ty().clone(), role: tensor.role() };
+        self.guards.0.push((self.path.to_string(), Box::new(guard)));
     }
 
     fn plain<T: Any + Clone + Debug + PartialEq + Send + Sync>(&mut self, value: &T) {
@@ -130,7 +137,7 @@ impl Checker<'_> {
 
 impl Visitor<'_> for Checker<'_> {
     fn tensor(&mut self, tensor: &Tensor) {
-        self.expect(|TensorType(ty)| ty == tensor.ty());
+        self.expect(|TensorType { ty, role }| ty == tensor.ty() && *role == tensor.role());
     }
 
     fn plain<T: Any + Clone + Debug + PartialEq + Send + Sync>(&mut self, value: &T) {

@@ -68,7 +68,8 @@ impl<S: Tree, R: Tree> Capture<S, R> {
         computation.aliases = aliases(arguments.state, &state);
 
         let gone = donated();
-        let (state, result) = (state.map(|_| gone.clone()), result.map(|_| gone.clone()));
+        let state = state.map(|tensor| gone.with_role(tensor.role()));
+        let result = result.map(|tensor| gone.with_role(tensor.role()));
         Ok(Self {
             computation,
             first_read: traced.first_read,
@@ -142,7 +143,8 @@ impl<S: Tree, R: Tree> Program<S, R> {
         *state = self.state.clone();
         let mut outputs = runtime.run(&self.executable, inputs)?.into_iter();
         let mut fill = |tensor: &mut Tensor| {
-            outputs.next().into_iter().for_each(|array| *tensor = array.into())
+            let array = outputs.next().expect("the graph gives each tensor of state and result");
+            *tensor = Tensor::from(array).with_role(tensor.role());
         };
         let mut result = self.result.clone();
         state.for_each_mut(&mut fill);

@@ -18,6 +18,7 @@
 
 mod error;
 mod file;
+mod fit;
 mod load;
 mod manager;
 mod manifest;

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use meshloom_ir::Type;
+use meshloom_ir::{DType, Literal, Type};
 use meshloom_runtime::Region;
 use meshloom_tensor::{Tensor, Tree};
 
 use crate::file::sizes;
+use crate::fit::{OptionalFields, fits, is_placeholder};
 use crate::manifest::{Manifest, Notes, Piece, hex, manifest_path, shards_path};
 use crate::{Error, Result, TensorFile};
 
@@ -97,30 +98,43 @@ impl Checkpoint {
         &self.notes
     }
 
-    /// How the saved tensors differ from those of `tree` in their paths and types.
+    /// How the saved tensors differ from those of `tree` in their paths and types, as far as that
+    /// keeps them from being [loaded](Self::load) into it.
     pub fn differences(&self, tree: &impl Tree) -> Vec<String> {
         let wanted: BTreeMap<_, _> = tree.named_tensors().into_iter().collect();
+        let optional = OptionalFields::of(tree);
         let changed = wanted.iter().filter_map(|(name, tensor)| match self.tensors.get(name) {
+            None if optional.contain(name) => None,
             None => Some(format!("`{name}` is not in the checkpoint")),
-            Some(stored) if stored.ty == *tensor.ty() => None,
+            Some(stored) if fits(&stored.ty, tensor) => None,
             Some(stored) => Some(format!("`{name}` was {}, and is now {}", stored.ty, tensor.ty())),
         });
-        let extra = self.tensors.keys().filter(|name| !wanted.contains_key(*name));
+        let extra = self
+            .tensors
+            .keys()
+            .filter(|name| !wanted.contains_key(*name) && !optional.contain(name));
         changed.chain(extra.map(|name| format!("`{name}` is only in the checkpoint"))).collect()
     }
 
     /// `template` with the saved values, in the template's placements. Each device reads the
     /// parts that it needs when a program first uses them.
+    ///
+    /// A 16-bit float may be loaded as `f32`. A `#[tree(optional)]` tensor that was not saved keeps
+    /// the template's value.
     pub fn load<T: Tree>(&self, template: &T) -> Result<T> {
         let differences = self.differences(template);
         if !differences.is_empty() {
             return Err(Error::Mismatch { path: self.path.clone(), differences });
         }
         Ok(template.map_named(|name, like| {
-            let stored = self.tensors[name].clone();
+            let stored = match self.tensors.get(name) {
+                Some(stored) if !is_placeholder(like) => stored.clone(),
+                _ => return like.clone(),
+            };
+            let dtype = like.dtype();
             let saved =
                 Tensor::deferred(like.ty().clone(), move |region: &Region, out: &mut [u8]| {
-                    stored.read(region, out)
+                    stored.read_as(dtype, region, out)
                 });
             like.placement().map_or(saved.clone(), |placement| saved.reshard(&placement))
         }))
@@ -128,6 +142,22 @@ impl Checkpoint {
 }
 
 impl Stored {
+    fn read_as(
+        &self,
+        dtype: DType,
+        region: &Region,
+        out: &mut [u8],
+    ) -> meshloom_runtime::Result<()> {
+        if dtype == self.ty.dtype {
+            return self.read(region, out);
+        }
+        let mut narrow = Literal::zeros(self.ty.with_shape(sizes(region)));
+        self.read(region, narrow.bytes_mut())?;
+        let wide = Literal::from_fn(narrow.ty().with_dtype(dtype), |index| narrow.get(index));
+        out.copy_from_slice(wide.bytes());
+        Ok(())
+    }
+
     fn read(&self, region: &Region, out: &mut [u8]) -> meshloom_runtime::Result<()> {
         self.pieces.iter().try_for_each(|(file, piece)| {
             let overlap = piece

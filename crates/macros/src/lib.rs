@@ -24,6 +24,9 @@ use syn::{Data, DeriveInput, Field, Fields, parse_macro_input, parse_quote};
 /// A field's name or index becomes a step of its tensors' paths; the only field of a tuple struct
 /// or variant adds no step. `#[tree(plain)]` marks a field of any other type that is
 /// `Clone + Debug + PartialEq`: it holds no tensors, and a compiled function is guarded on it.
+///
+/// `#[tree(buffer)]` marks a field whose tensors are never trained, and `#[tree(optional)]` one
+/// whose tensors a checkpoint may lack. The trait's `Attribute` describes both.
 #[proc_macro_derive(Tree, attributes(tree))]
 pub fn derive_tree(input: proc_macro::TokenStream) -> proc_macro::TokenStream {
     derive(input, &quote!(::meshloom_tensor::tree))
@@ -83,12 +86,17 @@ fn arm(
     for (index, (field, member)) in fields.iter().zip(fields.members()).enumerate() {
         let value = format_ident!("field{index}");
         bindings.push(quote!(#member: #value));
-        let read = if is_plain(field)? {
+        let options = Options::of(field)?;
+        let mut read = if options.plain {
             quote_spanned!(field.ty.span()=> visitor.plain(#value);)
         } else {
             writes.push(quote!(#module::Tree::for_each_mut(#value, change);));
             quote_spanned!(field.ty.span()=> #module::Tree::visit(#value, visitor);)
         };
+        for attribute in &options.attributes {
+            let attribute = quote!(#module::Attribute::#attribute);
+            read = quote!(visitor.begin(#attribute); #read visitor.end(#attribute););
+        }
         let step = match &field.ident {
             Some(name) => Some(name.unraw().to_string().into_token_stream()),
             None => (fields.len() > 1).then(|| index.into_token_stream()),
@@ -102,13 +110,31 @@ fn arm(
     Ok((quote!(#pattern => { #prologue #(#reads)* }), quote!(#pattern => { #(#writes)* })))
 }
 
-fn is_plain(field: &Field) -> syn::Result<bool> {
-    let mut plain = false;
-    for attribute in field.attrs.iter().filter(|attribute| attribute.path().is_ident("tree")) {
-        attribute.parse_nested_meta(|option| {
-            plain = option.path.is_ident("plain");
-            if plain { Ok(()) } else { Err(option.error("the only option is `plain`")) }
-        })?;
+/// What `#[tree(..)]` says of a field.
+#[derive(Default)]
+struct Options {
+    plain: bool,
+    /// Variants of the trait's `Attribute`.
+    attributes: Vec<TokenStream>,
+}
+
+impl Options {
+    fn of(field: &Field) -> syn::Result<Self> {
+        let mut options = Self::default();
+        for attribute in field.attrs.iter().filter(|attribute| attribute.path().is_ident("tree")) {
+            attribute.parse_nested_meta(|option| {
+                if option.path.is_ident("plain") {
+                    options.plain = true;
+                } else if option.path.is_ident("buffer") {
+                    options.attributes.push(quote!(Buffer));
+                } else if option.path.is_ident("optional") {
+                    options.attributes.push(quote!(Optional));
+                } else {
+                    return Err(option.error("the options are `plain`, `buffer` and `optional`"));
+                }
+                Ok(())
+            })?;
+        }
+        Ok(options)
     }
-    Ok(plain)
 }

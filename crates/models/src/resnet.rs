@@ -49,14 +49,26 @@ impl ResNet {
         (logits, statistics)
     }
 
-    /// The model with the statistics that [`forward_training`](Self::forward_training) gave. Call
-    /// it after the optimizer's update, whose weight decay it then undoes for them.
+    /// The model with the statistics that [`forward_training`](Self::forward_training) gave.
     #[must_use]
+    #[track_caller]
     pub fn with_statistics(&self, statistics: Vec<Tensor>) -> Self {
-        let mut statistics = statistics.into_iter();
-        self.map_named(|path, own| {
-            path.contains(".running_").then(|| statistics.next()).flatten().unwrap_or(own.clone())
-        })
+        let named = self.named_tensors();
+        let places: Vec<_> =
+            (0..named.len()).filter(|&place| named[place].0.contains(".running_")).collect();
+        if places.len() != statistics.len() {
+            let failed = Tensor::invalid(format!(
+                "the model has {} running statistics, but was given {}",
+                places.len(),
+                statistics.len()
+            ));
+            return self.map(|_| failed.clone());
+        }
+        let mut tensors: Vec<_> = self.tensors().into_iter().cloned().collect();
+        for (place, statistic) in places.into_iter().zip(statistics) {
+            tensors[place] = statistic;
+        }
+        self.with_tensors(tensors)
     }
 
     /// Runs the units in the order of their fields, which `with_statistics` relies on.

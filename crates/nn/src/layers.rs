@@ -68,10 +68,10 @@ impl Embedding {
         Self { weight: rng.normal([rows, width], deviation), padding_row: None }
     }
 
-    /// The row of each id.
+    /// The row of each id; see [`Tensor::embedding`].
     #[track_caller]
     pub fn forward(&self, ids: &Tensor) -> Tensor {
-        let rows = self.weight.take(0, ids);
+        let rows = self.weight.embedding(ids);
         match self.padding_row {
             Some(padding) => ids.eq(padding).unsqueeze(-1).select(rows.stop_gradient(), rows),
             None => rows,

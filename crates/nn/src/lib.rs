@@ -1,7 +1,7 @@
 //! Layers and optimizers, written for one device.
 //!
-//! Weights are `f32`, and a layer casts them to its input's element type. Casting the input is
-//! therefore all that mixed precision takes.
+//! Weights start as `f32`, and a layer casts them to its input's element type. Casting the input is
+//! therefore all that mixed precision takes. Weights may also be kept in 16 bits.
 //!
 //! ```
 //! use meshloom_nn::{Linear, Sgd};
@@ -17,6 +17,7 @@
 //! ```
 
 mod attention;
+mod clipping;
 mod layers;
 mod norms;
 mod optimizers;
@@ -24,8 +25,9 @@ mod pass;
 mod rates;
 
 pub use attention::{KvCache, Rotary, causal_attention};
+pub use clipping::{clip_by_norm, global_max_norm, global_norm};
 pub use layers::{Activation, Conv, Embedding, Linear};
 pub use norms::{BatchNorm, LayerNorm, RmsNorm};
-pub use optimizers::{AdamW, Sgd, clip_by_norm, global_max_norm, global_norm};
+pub use optimizers::{AdamW, ParameterGroup, Sgd};
 pub use pass::{Pass, dropout};
 pub use rates::Rate;

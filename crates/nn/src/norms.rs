@@ -55,8 +55,10 @@ pub struct BatchNorm {
     /// The shift.
     pub bias: Tensor,
     /// The moving average of the batches' means.
+    #[tree(buffer)]
     pub running_mean: Tensor,
     /// The moving average of the batches' unbiased variances.
+    #[tree(buffer)]
     pub running_var: Tensor,
 }
 

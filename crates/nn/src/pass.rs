@@ -53,12 +53,13 @@ impl<'a> Pass<'a> {
         }
     }
 
-    /// [`dropout`] with a mask of its own when training, and otherwise `x`.
+    /// [`dropout`] with a mask of its own when training, and otherwise `x`. In a `scan`, each
+    /// iteration has its own too.
     #[track_caller]
     pub fn dropout(&mut self, x: Tensor, rate: f64) -> Tensor {
         let Some(key) = self.key.filter(|_| rate != 0.0) else { return x };
         self.draws += 1;
-        dropout(&x, rate, &key.fold_in(self.draws))
+        dropout(&x, rate, &key.per_iteration().fold_in(self.draws))
     }
 
     pub(crate) fn drops(&self, rate: f64) -> bool {

@@ -2,9 +2,10 @@
 
 use meshloom_ir::{DType, Graph, Literal, Op, Value};
 
-use crate::{Array, Computation, DataSource, Debugging, Error, Result, Runtime};
+use crate::{Array, Computation, DataSource, Debugging, Error, Result, Runtime, indices};
 
-/// Fails if any replica of an output differs, and then names the first op that does.
+/// Fails if an index is out of range, or if any replica of an output differs, and then names the
+/// first op that does.
 pub(crate) fn against_reference(
     runtime: &Runtime,
     computation: &Computation,
@@ -12,12 +13,13 @@ pub(crate) fn against_reference(
     outputs: &[Array],
 ) -> Result<()> {
     let graph = meshloom_ir::simplify(&meshloom_autodiff::expand(&computation.graph)?)?;
+    let data = inputs.iter().map(Array::to_literal).collect::<Result<Vec<_>>>()?;
+    indices::check(&computation.graph, &data)?;
     // Per-device code has no meaning on one device.
     if graph.any(&|node| matches!(node.op, Op::Manual { .. })) {
         tracing::warn!("a program with a manual region is not checked against the reference");
         return Ok(());
     }
-    let data = inputs.iter().map(Array::to_literal).collect::<Result<Vec<_>>>()?;
     let Some(of_output) = first_difference(&graph, &data, outputs)? else { return Ok(()) };
 
     // Returning every value changes what is fused, so this run may not show the fault.

@@ -42,6 +42,10 @@ pub enum Error {
     Data(String),
     #[error("{place}: {op} differs from the reference: {difference}")]
     Differs { place: Source, op: String, difference: String },
+    /// An embedding id or a class that does not exist, which [`Debugging::check`](crate::Debugging)
+    /// looks for.
+    #[error("{place}: the {what} {index} is out of range, which is from 0 to below {size}")]
+    OutOfRange { place: Source, what: &'static str, index: i64, size: usize },
 }
 
 impl Error {

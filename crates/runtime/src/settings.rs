@@ -41,7 +41,8 @@ pub struct Settings {
 pub struct Debugging {
     /// Runs each op as it is written, also in a compiled function.
     pub eager: bool,
-    /// Compares every program with the interpreter, and reports the first op that differs.
+    /// Compares every program with the interpreter, and reports the first op that differs. It also
+    /// refuses embedding ids and cross-entropy targets that are out of range.
     pub check: bool,
     /// Panics at a bad op, so that the backtrace shows how it was reached.
     pub strict: bool,

@@ -11,6 +11,9 @@ use crate::{Error, Result, Tensor, Tree};
 
 /// Runs `body` on each row of `rows` in turn, handing a state on. Returns the last state, and
 /// `body`'s other results stacked. The graph holds `body` once, however many rows there are.
+///
+/// `body` is called only once, so Rust variables that it changes do not count the iterations.
+/// Random draws still differ between them; see [`Key::per_iteration`](crate::Key::per_iteration).
 #[track_caller]
 pub fn scan<S: Tree, X: Tree, Y: Tree>(
     state: &S,
@@ -22,8 +25,18 @@ pub fn scan<S: Tree, X: Tree, Y: Tree>(
     let row = rows.map(|tensor| {
         trace.unknown(tensor.ty().with_shape(tensor.shape().get(1..).unwrap_or_default()))
     });
+    trace.count_iterations();
     let outputs = body(&carried, &row);
-    let results = looped(trace.finish(&owned(&outputs)), &state.tensors(), &rows.tensors());
+    let given = state.tensors();
+    let returned = outputs.0.tensors().len();
+    if returned != given.len() {
+        // This fails the trace. Otherwise the boundary between state and results would shift.
+        Tensor::invalid(format!(
+            "the state of `scan` has {} tensors, but the body gives {returned}",
+            given.len()
+        ));
+    }
+    let results = looped(trace.finish(&owned(&outputs)), &given, &rows.tensors());
     outputs.with_tensors(or_failed(results))
 }
 
@@ -41,7 +54,7 @@ pub fn cond<R: Tree>(condition: &Tensor, yes: impl FnOnce() -> R, no: impl FnOnc
 
 #[track_caller]
 fn looped(body: Result<Traced>, state: &[&Tensor], rows: &[&Tensor]) -> Result<Vec<Tensor>> {
-    [state, rows].concat().into_iter().try_for_each(Tensor::check)?;
+    [state, rows].concat().into_iter().try_for_each(Tensor::intact)?;
     let body = body?;
     let operands: Vec<_> = state.iter().chain(rows).copied().chain(&body.captured).collect();
     let (carried, graph) = (state.len(), &body.graph);
@@ -72,6 +85,7 @@ fn looped(body: Result<Traced>, state: &[&Tensor], rows: &[&Tensor]) -> Result<V
                 let slice = b.dynamic_slice(*row, &start, &shape);
                 *row = b.reshape(slice, graph.shape(input));
             }
+            arguments.insert(carried + rows.len(), index);
             let results = b.inline(graph, &arguments);
             let mut next =
                 [&[b.with_scalar(BinaryOp::Add, index, 1)], &results[..carried], &given[carried..]]

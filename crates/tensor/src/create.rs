@@ -28,6 +28,9 @@ impl Tensor {
     /// A tensor of type `ty` whose elements `source` gives when a device needs them.
     #[track_caller]
     pub fn deferred(ty: Type, source: impl DataSource + 'static) -> Self {
+        if let Err(error) = trace::stray_error() {
+            return Self::fail(error);
+        }
         match ty.check() {
             Ok(()) => {
                 Self::with_state(ty, State::Deferred { source: Arc::new(source), mark: Mark::None })
@@ -72,7 +75,7 @@ impl Tensor {
     #[track_caller]
     pub fn zeros_like(&self) -> Self {
         let zeros = Self::full(self.dtype(), self.shape(), 0);
-        match (self.check(), self.placement()) {
+        match (self.intact(), self.placement()) {
             (Err(_), _) => self.clone(),
             (_, Some(placement)) => zeros.reshard(&placement),
             (_, None) => zeros,

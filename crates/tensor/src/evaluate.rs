@@ -97,7 +97,7 @@ pub(crate) fn all(tensors: &[Tensor]) -> Result<()> {
     // What is marked for other devices is a program of its own, whose results then move.
     while let Some(stray) = web.mesh().1.last() {
         let results = stray.results.get().into_iter().flatten().filter_map(Weak::upgrade);
-        let results: Vec<_> = results.map(Tensor).collect();
+        let results: Vec<_> = results.map(Tensor::of_cell).collect();
         drop(web);
         all(&results)?;
         web = Web::of(tensors, None)?;

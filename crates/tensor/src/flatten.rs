@@ -84,7 +84,7 @@ impl Web {
         let held = results
             .filter(|cell| cell.strong_count() > uses.get(&cell.as_ptr()).copied().unwrap_or(0));
         let pending = |tensor: &Tensor| matches!(*tensor.state(), State::Pending { .. });
-        held.filter_map(|cell| cell.upgrade().map(Tensor)).filter(pending).collect()
+        held.filter_map(|cell| cell.upgrade().map(Tensor::of_cell)).filter(pending).collect()
     }
 
     /// The mesh of the last mark, and the nodes whose marks are on other devices.

@@ -2,11 +2,15 @@
 
 use meshloom_ir::{Op, prune};
 
+use crate::reach::reached_inputs;
 use crate::trace::{Trace, Traced};
-use crate::{Error, Result, Tensor, Tree};
+use crate::{Error, Result, Role, Tensor, Tree};
 
 /// The scalar that `loss` gives for `model`, and its gradient as a tree of the same type.
-/// Tensors that are not floats get zeros. A loss that ignores its argument is an error.
+/// A loss that ignores its argument is an error.
+///
+/// Only the [trainable](Tree::trainable) tensors are differentiated. The others, and those that no
+/// gradient reaches, get zeros that are [marked as absent](Role::AbsentGradient).
 #[track_caller]
 pub fn value_and_grad<M: Tree>(model: &M, loss: impl FnOnce(&M) -> Tensor) -> (Tensor, M) {
     let ((value, ()), gradients) = value_and_grad_with(model, |model| (loss(model), ()));
@@ -19,18 +23,7 @@ pub fn value_and_grad_with<M: Tree, A: Tree>(
     model: &M,
     loss: impl FnOnce(&M) -> (Tensor, A),
 ) -> ((Tensor, A), M) {
-    let mut trace = Trace::begin();
-    let outputs = loss(&floats_as_parameters(&mut trace, model));
-    let floats = floats(model);
-    let results = match finish_loss(trace, &owned(&outputs), floats.len()) {
-        Ok(traced) => traced.call("value_and_grad", Op::Gradient { wrt: floats.len() }, &floats),
-        Err(error) => Err(error),
-    };
-    let mut results = or_failed(results);
-    (
-        outputs.with_tensors(results.by_ref().take(outputs.tensors().len())),
-        gradients(model, results),
-    )
+    differentiate("value_and_grad", model, &(), |wrt| Op::Gradient { wrt }, |model, ()| loss(model))
 }
 
 /// The mean loss over a batch, and its gradient, in a form that may be cut into microbatches and
@@ -44,16 +37,9 @@ pub fn value_and_grad_batched<M: Tree, B: Tree>(
     batch: &B,
     loss: impl FnOnce(&M, &B) -> (Tensor, Tensor),
 ) -> (Tensor, M) {
-    let mut trace = Trace::begin();
-    let outputs = loss(&floats_as_parameters(&mut trace, model), &trace.arguments(batch));
-    let (floats, rows) = (floats(model), batch.tensors());
-    let op = Op::Batched { wrt: floats.len(), batch: rows.len() };
-    let results = match finish_loss(trace, &owned(&outputs), floats.len()) {
-        Ok(traced) => traced.call("value_and_grad_batched", op, &[floats, rows].concat()),
-        Err(error) => Err(error),
-    };
-    let mut results = or_failed(results);
-    (outputs.0.with_tensors(results.next()), gradients(model, results))
+    let op = |wrt| Op::Batched { wrt, batch: batch.tensors().len() };
+    let ((mean, _), gradients) = differentiate("value_and_grad_batched", model, batch, op, loss);
+    (mean, gradients)
 }
 
 /// What `forward` gives, in a form that may be cut into microbatches and pipeline stages. Every
@@ -98,30 +84,93 @@ pub(crate) fn or_failed(results: Result<Vec<Tensor>>) -> impl Iterator<Item = Te
     results.unwrap_or_default().into_iter().chain(failed.into_iter().cycle())
 }
 
-fn floats(model: &impl Tree) -> Vec<&Tensor> {
-    model.tensors().into_iter().filter(|tensor| tensor.dtype().is_float()).collect()
+/// Traces `loss`, and adds the op that `op` gives for the number of trained tensors. Its operands
+/// are those tensors, then the batch, then the rest of the model.
+#[track_caller]
+fn differentiate<M: Tree, B: Tree, A: Tree>(
+    name: &str,
+    model: &M,
+    batch: &B,
+    op: impl FnOnce(usize) -> Op,
+    loss: impl FnOnce(&M, &B) -> (Tensor, A),
+) -> ((Tensor, A), M) {
+    let trainable = model.trainable();
+    let named = model.named_tensors();
+    let mut trace = Trace::begin();
+    let mut stand_ins = owned(model);
+    let mut operands = Vec::new();
+    for (place, (path, tensor)) in named.iter().enumerate() {
+        if trainable[place] {
+            stand_ins[place] = trace.argument(tensor, Some(path));
+            operands.push(*tensor);
+        }
+    }
+    let trained = operands.len();
+    let rows = trace.arguments(batch);
+    operands.extend(batch.tensors());
+    // Frozen weights and buffers are arguments too, so that their paths name the ops that read
+    // them. Pipeline cuts and recomputation by layer go by those names.
+    for (place, (path, tensor)) in named.iter().enumerate() {
+        if !trainable[place] && tensor.dtype().is_float() {
+            stand_ins[place] = trace.argument(tensor, Some(path));
+            operands.push(*tensor);
+        }
+    }
+
+    let outputs = loss(&model.with_tensors(stand_ins), &rows);
+    let results = match finish_loss(trace, &owned(&outputs), trained) {
+        Ok(traced) => {
+            let reached = reached_inputs(&traced.graph, &[true]);
+            traced.call(name, op(trained), &operands).map(|results| (results, reached))
+        }
+        Err(error) => Err(error),
+    };
+    match results {
+        Ok((mut values, reached)) => {
+            let found = values.split_off(values.len() - trained);
+            // A batched loss has a weight beside its sum, for which the op has no result.
+            values.extend(owned(&outputs).into_iter().skip(values.len()));
+            (outputs.with_tensors(values), gradient_tree(model, &found, &reached))
+        }
+        Err(error) => {
+            let failed = Tensor::fail(error);
+            (outputs.map(|_| failed.clone()), model.map(|_| failed.clone()))
+        }
+    }
 }
 
-fn floats_as_parameters<M: Tree>(trace: &mut Trace, model: &M) -> M {
-    model.map_named(|path, own| {
-        if own.dtype().is_float() { trace.argument(own, Some(path)) } else { own.clone() }
-    })
-}
-
-fn gradients<M: Tree>(model: &M, mut found: impl Iterator<Item = Tensor>) -> M {
-    model.map(|own| {
-        own.dtype().is_float().then(|| found.next()).flatten().unwrap_or_else(|| own.zeros_like())
-    })
+/// Puts the gradients that were `found` for the trained tensors into a tree like `model`.
+#[track_caller]
+fn gradient_tree<M: Tree>(model: &M, found: &[Tensor], reached: &[bool]) -> M {
+    let mut trainable = model.trainable().into_iter();
+    let mut next = 0;
+    let mut gradients = model.clone();
+    gradients.for_each_mut(&mut |tensor| {
+        if trainable.next() == Some(true) {
+            let role = if reached[next] { Role::Ordinary } else { Role::AbsentGradient };
+            *tensor = found[next].with_role(role);
+            next += 1;
+        } else {
+            *tensor = tensor.zeros_like().with_role(Role::AbsentGradient);
+        }
+    });
+    gradients
 }
 
 #[track_caller]
-fn finish_loss(trace: Trace, outputs: &[Tensor], parameters: usize) -> Result<Traced> {
+fn finish_loss(trace: Trace, outputs: &[Tensor], trained: usize) -> Result<Traced> {
     let traced = trace.finish(outputs)?;
+    if trained == 0 {
+        return Err(Error::invalid(
+            "there is nothing to train: each tensor of the model is frozen, a buffer or no float",
+        ));
+    }
     let loss = prune(&traced.graph.with_outputs([traced.graph.outputs()[0]]))?;
     let uses = loss.use_counts();
-    if loss.inputs()[..parameters].iter().all(|input| uses[input.index()] == 0) {
-        let problem = "the loss ignores its argument; use the model that the closure is given";
-        return Err(Error::invalid(problem));
+    if loss.inputs()[..trained].iter().all(|input| uses[input.index()] == 0) {
+        return Err(Error::invalid(
+            "the loss ignores its argument, or all of it that is not frozen; use the model that the closure is given",
+        ));
     }
     Ok(traced)
 }

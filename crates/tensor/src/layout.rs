@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use hashbrown::HashMap;
-use meshloom_ir::Origin;
-use meshloom_mesh::{Mesh, suggest};
+use meshloom_mesh::Mesh;
 use meshloom_sharding::{Entry, Spec};
 
+use crate::pattern::{matches, select};
 use crate::{Error, Result, Tensor, Tree};
 
 /// [`Tree::shard`] under PyTorch/XLA's name. With [`auto_policy`], the compiler chooses the layout.
@@ -58,19 +58,8 @@ impl Layout {
 
     #[track_caller]
     pub(crate) fn apply(&self, mesh: &Mesh, named: &[(String, &Tensor)]) -> Result<Vec<Tensor>> {
-        if let Some((pattern, _)) =
-            self.rules.iter().find(|(p, _)| !named.iter().any(|n| matches(p, &n.0)))
-        {
-            let mut known: Vec<_> = named.iter().map(|(path, _)| Origin::pattern(path)).collect();
-            known.sort();
-            known.dedup();
-            let hint = match suggest(pattern, &known) {
-                hint if hint.is_empty() => {
-                    format!("; there are {}", known[..known.len().min(24)].join(", "))
-                }
-                hint => hint,
-            };
-            return Err(Error::Layout(format!("the rule `{pattern}` matches no tensor{hint}")));
+        for (rule, _) in &self.rules {
+            select(rule, named).map_err(|problem| Error::Layout(format!("the rule {problem}")))?;
         }
         let (mut placed, mut seen) = (Vec::new(), HashMap::new());
         for (path, tensor) in named {
@@ -101,23 +90,4 @@ impl Layout {
             |dim| Entry::Axes(self.fsdp.iter().filter(|_| Some(dim) == largest).cloned().collect());
         (self.fsdp.is_some() || !self.auto).then(|| Spec::new((0..tensor.rank()).map(entry)))
     }
-}
-
-fn matches(pattern: &str, path: &str) -> bool {
-    let (mut pattern, path) = (pattern.as_bytes(), path.as_bytes());
-    // For each length, whether the pattern so far matches that much of the path.
-    let mut reach = vec![false; path.len() + 1];
-    reach[0] = true;
-    while let [first, rest @ ..] = pattern {
-        let crosses_steps = pattern.starts_with(b"**");
-        if *first == b'*' {
-            (0..path.len())
-                .for_each(|at| reach[at + 1] |= reach[at] && (crosses_steps || path[at] != b'.'));
-        } else {
-            (0..path.len()).rev().for_each(|at| reach[at + 1] = reach[at] && path[at] == *first);
-            reach[0] = false;
-        }
-        pattern = rest;
-    }
-    reach[path.len()]
 }

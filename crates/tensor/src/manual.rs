@@ -49,7 +49,7 @@ pub fn shard_map<T: Tree, R: Tree>(
 
 #[track_caller]
 fn resolve(mesh: &Mesh, specs: &[Spec], tensors: &[&Tensor]) -> Result<Vec<Sharding>> {
-    tensors.iter().try_for_each(|tensor| tensor.check())?;
+    tensors.iter().try_for_each(|tensor| tensor.intact())?;
     if specs.len() != tensors.len() {
         return Err(Error::invalid(format!(
             "shard_map has {} specs for {} tensors",

@@ -19,7 +19,7 @@ impl Tensor {
     #[must_use]
     #[track_caller]
     pub fn mark_sharding(&self, mesh: &Mesh, spec: Spec) -> Self {
-        let marked = match (self.check(), spec.resolve(mesh, self.rank())) {
+        let marked = match (self.intact(), spec.resolve(mesh, self.rank())) {
             (Err(error), _) => Err(error),
             (_, Err(error)) => {
                 Err(Error::invalid(format!("mark_sharding of {}: {error}", self.ty())))
@@ -160,7 +160,7 @@ impl Tensor {
     pub(crate) fn constrained(&self, mesh: &Mesh, constraint: Constraint) -> Result<Self> {
         let (state, placement) =
             (self.state().clone(), || Placement::new(mesh, constraint.closed()));
-        match state {
+        let placed: Result<Self> = match state {
             State::Deferred { source, .. } if !trace::is_tracing() => Ok(Self::with_state(
                 self.ty().clone(),
                 State::Deferred { source, mark: Mark::At(placement()) },
@@ -175,7 +175,8 @@ impl Tensor {
                 Ok(Self::try_apply("mark_sharding", &[self], Some(mesh.clone()), constrain)?
                     .remove(0))
             }
-        }
+        };
+        Ok(placed?.with_role(self.role()))
     }
 
     fn with_placement<T>(&self, look: impl FnOnce(Option<&Placement>) -> T) -> T {

@@ -5,25 +5,34 @@ use std::convert::Infallible;
 use meshloom_ir::{BinaryOp, Builder, Composite, DType, Op, Shape, Type, UnaryOp, Value};
 use meshloom_runtime::{Region, for_each_run};
 
-use crate::tensor::Checked;
+use crate::flatten::Web;
+use crate::tensor::{Checked, State, tick};
+use crate::trace::{Iteration, enclosing_loops};
 use crate::{Tensor, Tree};
 
 /// Draws initial weights in `f32`. Each device later computes only its own part of them.
+///
+/// In the body of a [`scan`](crate::scan), a generator from outside it draws anew in each iteration.
 #[derive(Clone, Debug)]
 pub struct Rng {
     seed: u64,
     drawn: u64,
+    /// When it was made, on the [`tick`] clock.
+    born: u64,
 }
 
 impl Rng {
     /// A generator whose draws `seed` decides.
     pub fn new(seed: u64) -> Self {
-        Self { seed, drawn: 0 }
+        Self { seed, drawn: 0, born: tick() }
     }
 
     /// Normal values of mean 0 and standard deviation `deviation`.
     #[track_caller]
     pub fn normal(&mut self, shape: impl Into<Shape>, deviation: f64) -> Tensor {
+        if let Some(key) = self.key_in_loop() {
+            return key.normal(shape) * deviation;
+        }
         Self::from_bits(self.next_seed(), shape, move |bits| {
             let radius = (-2.0 * (1.0 - unit(bits)).ln()).sqrt();
             radius * (std::f32::consts::TAU * unit(bits << 32)).cos() * deviation as f32
@@ -33,6 +42,9 @@ impl Rng {
     /// Uniform values between `-bound` and `bound`.
     #[track_caller]
     pub fn uniform(&mut self, shape: impl Into<Shape>, bound: f64) -> Tensor {
+        if let Some(key) = self.key_in_loop() {
+            return (key.uniform(shape) * 2 - 1) * bound;
+        }
         Self::uniform_from(self.next_seed(), shape, bound)
     }
 
@@ -44,6 +56,17 @@ impl Rng {
         Self::from_bits(seed, shape, move |bits| {
             ((2.0 * f64::from(unit(bits)) - 1.0) * bound) as f32
         })
+    }
+
+    /// The key of the next draw, if that is in the body of a loop which began after this generator
+    /// was made. Data that is drawn on the host would be the same in every iteration.
+    #[track_caller]
+    fn key_in_loop(&mut self) -> Option<Key> {
+        let innermost = enclosing_loops().pop()?;
+        if innermost.start < self.born {
+            return None;
+        }
+        Some(Key::new(self.next_seed()).per_iteration())
     }
 
     fn next_seed(&mut self) -> u64 {
@@ -101,11 +124,12 @@ impl Key {
         Self { high: Tensor::scalar((seed >> 32) as u32), low: Tensor::scalar(seed as u32) }
     }
 
-    /// Moves this key on, and returns another that is independent of it.
+    /// Moves this key on, and returns another that is independent of it. In the body of a
+    /// [`scan`](crate::scan), the returned key is [new in each iteration](Self::per_iteration).
     #[must_use]
     #[track_caller]
     pub fn split(&mut self) -> Self {
-        let drawn = self.fold_in(u32::MAX);
+        let drawn = self.per_iteration().fold_in(u32::MAX);
         *self = self.fold_in(u32::MAX - 1);
         drawn
     }
@@ -115,13 +139,53 @@ impl Key {
     #[track_caller]
     pub fn fold_in(&self, index: u32) -> Self {
         let [high, low] = Tensor::apply_many("fold_in", &[&self.high, &self.low], |b, key| {
-            // Rows count up from zero, so no draw uses these counters.
-            Ok([u32::MAX, u32::MAX - 1].map(|row| {
-                let (row, index) = (b.scalar(DType::U32, row), b.scalar(DType::U32, index));
-                b.op(Op::Composite(Composite::Threefry), &[key[0], key[1], row, index])
-            }))
+            let index = b.scalar(DType::U32, index);
+            Ok(derive_key(b, key, FOLD_IN_ROWS, index))
         });
         Self { high, low }
+    }
+
+    /// In the body of a [`scan`](crate::scan), an independent key for each iteration, and elsewhere
+    /// this key. A key that comes from the loop's state or rows is the caller's to vary, and stays
+    /// as it is.
+    ///
+    /// Code that counts its draws in a Rust variable needs this, since a loop's body runs only once
+    /// in Rust. The iteration is a value in the graph, so the backward pass draws the same.
+    #[must_use]
+    #[track_caller]
+    pub fn per_iteration(&self) -> Self {
+        let mut key = self.clone();
+        for iteration in enclosing_loops() {
+            if self.varies_with(&iteration) {
+                continue;
+            }
+            let operands = [&key.high, &key.low, &iteration.index];
+            let [high, low] = Tensor::apply_many("per_iteration", &operands, |b, x| {
+                let index = b.convert(x[2], DType::U32);
+                Ok(derive_key(b, &x[..2], ITERATION_ROWS, index))
+            });
+            key = Self { high, low };
+        }
+        key
+    }
+
+    /// Whether the key is computed from the state or the rows of a loop.
+    fn varies_with(&self, iteration: &Iteration) -> bool {
+        let mut pending = vec![self.high.clone(), self.low.clone()];
+        while !pending.is_empty() {
+            // A failed key fails whatever is drawn from it, so the answer does not matter.
+            let Ok(ancestors) = Web::of(&pending, Some(iteration.start)) else { return false };
+            pending.clear();
+            for leaf in ancestors.leaves.iter().filter(|leaf| leaf.0.born > iteration.start) {
+                match &*leaf.state() {
+                    State::Argument(None) => return true,
+                    // The argument of a gradient within the loop stands for another tensor.
+                    State::Argument(Some(outer)) => pending.push(outer.clone()),
+                    _ => {}
+                }
+            }
+        }
+        false
     }
 
     /// Uniform `f32` values from 0 to below 1.
@@ -142,6 +206,18 @@ impl Key {
             Ok(b.with_scalar(BinaryOp::Mul, normal, std::f64::consts::SQRT_2))
         })
     }
+}
+
+/// The counters from which derived keys take their two halves. The rows of a draw count up from
+/// zero, so no draw uses these.
+const FOLD_IN_ROWS: [u32; 2] = [u32::MAX, u32::MAX - 1];
+const ITERATION_ROWS: [u32; 2] = [u32::MAX - 2, u32::MAX - 3];
+
+fn derive_key(b: &mut Builder, key: &[Value], rows: [u32; 2], index: Value) -> [Value; 2] {
+    rows.map(|row| {
+        let row = b.scalar(DType::U32, row);
+        b.op(Op::Composite(Composite::Threefry), &[key[0], key[1], row, index])
+    })
 }
 
 /// The counters are an element's row and its index within the row, so microbatches of rows draw

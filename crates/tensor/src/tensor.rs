@@ -10,14 +10,14 @@ use meshloom_runtime::{Array, DataSource, Runtime};
 use meshloom_sharding::Placement;
 use smallvec::SmallVec;
 
-use crate::{Error, Result, evaluate, trace};
+use crate::{Error, Result, Role, evaluate, role, trace};
 
 /// A cheap handle to an immutable tensor, which is computed when it is needed.
 ///
 /// An op never returns an error. A bad one gives a failed tensor, which carries the error and the
 /// caller's line through every later op, to the first method that returns a `Result`.
 #[derive(Clone)]
-pub struct Tensor(pub(crate) Arc<Cell>);
+pub struct Tensor(pub(crate) Arc<Cell>, pub(crate) Role);
 
 pub(crate) struct Cell {
     pub(crate) ty: Type,
@@ -101,6 +101,10 @@ impl Tensor {
     }
 
     /// The size of one dimension; `-1` is the last. Those of a failed tensor read as ones.
+    ///
+    /// A size cannot carry an error, so asking for a dimension that does not exist fails the
+    /// function that is being traced. Outside one, it fails every tensor that this thread makes,
+    /// until a read, a [`check`](Self::check) or a compiled call has returned the error.
     #[track_caller]
     pub fn dim(&self, dim: impl crate::Dim) -> usize {
         match dim.resolve(self.rank()) {
@@ -109,7 +113,8 @@ impl Tensor {
         }
     }
 
-    /// The sizes of exactly `N` dimensions. Those of a failed tensor read as ones.
+    /// The sizes of exactly `N` dimensions. Those of a failed tensor read as ones. Another rank is
+    /// an error, which surfaces as that of [`dim`](Self::dim) does.
     #[track_caller]
     pub fn dims<const N: usize>(&self) -> [usize; N] {
         match self.shape().try_into() {
@@ -120,6 +125,12 @@ impl Tensor {
 
     /// The error that the tensor carries, if it has failed. Nothing is computed.
     pub fn check(&self) -> Result<()> {
+        trace::report_stray_error()?;
+        self.intact()
+    }
+
+    /// Like [`check`](Self::check), for a caller that cannot return the error to the user.
+    pub(crate) fn intact(&self) -> Result<()> {
         match &*self.state() {
             State::Failed(error) => Err((**error).clone()),
             _ => Ok(()),
@@ -134,7 +145,11 @@ impl Tensor {
 
     pub(crate) fn with_state(ty: Type, state: State) -> Self {
         let failed = matches!(state, State::Failed(_));
-        Self(Arc::new(Cell { ty, born: tick(), failed, state: Mutex::new(state) }))
+        Self::of_cell(Arc::new(Cell { ty, born: tick(), failed, state: Mutex::new(state) }))
+    }
+
+    pub(crate) fn of_cell(cell: Arc<Cell>) -> Self {
+        Self(cell, Role::Ordinary)
     }
 
     pub(crate) fn state(&self) -> MutexGuard<'_, State> {
@@ -183,7 +198,8 @@ impl Tensor {
         mesh: Option<Mesh>,
         build: impl FnOnce(&mut Builder, &[Value]) -> Checked<R>,
     ) -> Result<Vec<Self>> {
-        operands.iter().try_for_each(|operand| operand.check())?;
+        trace::stray_error()?;
+        operands.iter().try_for_each(|operand| operand.intact())?;
         let origin = Origin::new(Source::caller(), trace::current_scope());
         let mut b = Builder::at(origin.clone());
         let inputs = b.inputs(operands.iter().map(|operand| operand.ty().clone()));
@@ -199,6 +215,7 @@ impl Tensor {
             let problem = format!("{name} of ({}): {problem}", types.join(", "));
             Error::Invalid { place: origin.source.clone(), problem }
         })?;
+        let roles = role::of_results(&graph, operands);
         let (types, operands) =
             (graph.types(graph.outputs()), operands.iter().copied().cloned().collect());
         let node = Arc::new(Node {
@@ -209,9 +226,11 @@ impl Tensor {
             mesh,
             results: OnceLock::new(),
         });
-        let result =
-            |(index, ty)| Self::with_state(ty, State::Pending { node: node.clone(), index });
-        let results: Vec<_> = types.into_iter().enumerate().map(result).collect();
+        let mut results = Vec::with_capacity(types.len());
+        for (index, ty) in types.into_iter().enumerate() {
+            let state = State::Pending { node: node.clone(), index };
+            results.push(Self::with_state(ty, state).with_role(roles[index]));
+        }
         node.results
             .get_or_init(|| results.iter().map(|result| Arc::downgrade(&result.0)).collect());
         drop(node);
@@ -221,13 +240,24 @@ impl Tensor {
         Ok(results)
     }
 
-    /// Reports a wrong question about the shape to the trace, since a size cannot carry an error.
+    /// Reports a wrong question about the shape to the trace or the thread, since a size cannot carry an error.
     #[track_caller]
     fn complain<T>(&self, problem: String, stand_in: T) -> T {
         if !self.0.failed {
-            Self::invalid(format!("the shape of {}: {problem}", self.ty()));
+            let error = Error::invalid(format!("the shape of {}: {problem}", self.ty()));
+            Self::fail(error.clone());
+            if !trace::is_tracing() {
+                trace::keep_stray_error(error);
+            }
         }
         stand_in
+    }
+}
+
+/// A failed tensor, which hands the error on to whatever is computed from it.
+impl From<Error> for Tensor {
+    fn from(error: Error) -> Self {
+        Self::fail(error)
     }
 }
 

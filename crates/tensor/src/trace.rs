@@ -56,11 +56,24 @@ struct Frame {
     error: Option<Error>,
     first_read: Option<Source>,
     forbids_reads: bool,
+    /// If the trace is of a loop's body, the number of the iteration.
+    iteration: Option<Iteration>,
+}
+
+/// A loop whose body is being traced.
+#[derive(Clone)]
+pub(crate) struct Iteration {
+    /// When its trace began, on the [`tick`] clock.
+    pub(crate) start: u64,
+    /// An `i32` scalar that counts the iterations from 0.
+    pub(crate) index: Tensor,
 }
 
 thread_local! {
     static FRAMES: RefCell<Vec<Frame>> = const { RefCell::new(Vec::new()) };
     static SCOPE: RefCell<Option<Arc<str>>> = const { RefCell::new(None) };
+    /// An error that arose outside any trace, and that no tensor carries.
+    static STRAY_ERROR: RefCell<Option<Error>> = const { RefCell::new(None) };
 }
 
 impl Trace {
@@ -115,10 +128,11 @@ impl Trace {
     }
 
     pub(crate) fn argument(&mut self, value: &Tensor, path: Option<&str>) -> Tensor {
-        if let Err(error) = value.check() {
+        if let Err(error) = value.intact() {
             return Tensor::fail(error);
         }
-        let argument = Tensor::with_state(value.ty().clone(), State::Argument(Some(value.clone())));
+        let argument = Tensor::with_state(value.ty().clone(), State::Argument(Some(value.clone())))
+            .with_role(value.role());
         self.arguments
             .push((argument.clone(), path.filter(|path| !path.is_empty()).map(Arc::from)));
         argument
@@ -129,6 +143,15 @@ impl Trace {
         let argument = Tensor::with_state(ty, State::Argument(None));
         self.arguments.push((argument.clone(), None));
         argument
+    }
+
+    /// Makes this the trace of a loop's body, whose next input is the number of the iteration.
+    pub(crate) fn count_iterations(&mut self) {
+        let index = self.unknown(Type::scalar(DType::I32));
+        FRAMES.with_borrow_mut(|frames| {
+            let frame = frames.last_mut().expect("a trace has a frame");
+            frame.iteration = Some(Iteration { start: self.start, index });
+        });
     }
 }
 
@@ -188,6 +211,26 @@ pub fn donated() -> Tensor {
 
 pub(crate) fn current_scope() -> Option<Arc<str>> {
     SCOPE.with_borrow(Clone::clone)
+}
+
+/// The loops whose bodies are being traced, from the outermost.
+pub(crate) fn enclosing_loops() -> Vec<Iteration> {
+    FRAMES.with_borrow(|frames| frames.iter().filter_map(|frame| frame.iteration.clone()).collect())
+}
+
+/// Keeps `error` until it is [reported](report_stray_error), unless an earlier one waits.
+pub(crate) fn keep_stray_error(error: Error) {
+    STRAY_ERROR.with_borrow_mut(|stray| _ = stray.get_or_insert(error));
+}
+
+/// Fails while a stray error waits, since what is made meanwhile may rest on a wrong size.
+pub(crate) fn stray_error() -> Result<()> {
+    STRAY_ERROR.with_borrow(Clone::clone).map_or(Ok(()), Err)
+}
+
+/// Hands the stray error to a caller that returns it to the user.
+pub(crate) fn report_stray_error() -> Result<()> {
+    STRAY_ERROR.take().map_or(Ok(()), Err)
 }
 
 pub(crate) fn record_error(error: &Error) {

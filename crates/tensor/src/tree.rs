@@ -8,7 +8,7 @@ use meshloom_ir::{DType, Real};
 use meshloom_mesh::Mesh;
 
 pub use crate::Tensor;
-use crate::{Layout, Result, evaluate, trace};
+use crate::{Error, Layout, Result, Role, evaluate, pattern, trace};
 
 /// Tensors and plain fields in a fixed order. Derive it with `#[derive(Clone, Tree)]`.
 ///
@@ -35,11 +35,46 @@ pub trait Tree: Clone {
         named.tensors
     }
 
-    /// The same tree with each tensor replaced.
+    /// For each tensor, whether it is trained: a float that is neither frozen nor in a buffer.
+    fn trainable(&self) -> Vec<bool> {
+        let mut trainable = Trainable::default();
+        self.visit(&mut trainable);
+        trainable.flags
+    }
+
+    /// For each tensor, whether its path matches `pattern`, which is written as for a [`Layout`].
+    /// A pattern that matches nothing is an error.
+    #[track_caller]
+    fn matching(&self, pattern: &str) -> Result<Vec<bool>> {
+        match pattern::select(pattern, &self.named_tensors()) {
+            Ok(selected) => Ok(selected),
+            Err(problem) => Err(Error::invalid(format!("the pattern {problem}"))),
+        }
+    }
+
+    /// The same tree with the [`matching`](Self::matching) tensors frozen. They get no gradient,
+    /// and an optimizer that is made afterwards holds nothing for them and never changes them.
+    #[track_caller]
+    fn freeze(&self, pattern: &str) -> Result<Self> {
+        Ok(with_role_where(self, self.matching(pattern)?, Role::Frozen))
+    }
+
+    /// Undoes [`freeze`](Self::freeze) for the [`matching`](Self::matching) tensors. Buffers stay
+    /// buffers.
+    #[track_caller]
+    fn unfreeze(&self, pattern: &str) -> Result<Self> {
+        Ok(with_role_where(self, self.matching(pattern)?, Role::Ordinary))
+    }
+
+    /// The same tree with each tensor replaced. What replaces a frozen tensor is frozen.
     #[must_use]
     fn map(&self, mut change: impl FnMut(&Tensor) -> Tensor) -> Self {
         let mut tree = self.clone();
-        tree.for_each_mut(&mut |tensor| *tensor = change(tensor));
+        tree.for_each_mut(&mut |tensor| {
+            let changed = change(tensor);
+            let is_frozen = tensor.role() == Role::Frozen;
+            *tensor = if is_frozen { changed.with_role(Role::Frozen) } else { changed };
+        });
         tree
     }
 
@@ -51,11 +86,20 @@ pub trait Tree: Clone {
         )
     }
 
-    /// The same tree with `tensors` in the places of its own, for as many as there are.
+    /// The same tree with `tensors` in the places of its own. It takes as many as it has
+    /// places. Too few are an error, which every tensor of the result carries.
     #[must_use]
+    #[track_caller]
     fn with_tensors(&self, tensors: impl IntoIterator<Item = Tensor>) -> Self {
-        let mut tensors = tensors.into_iter();
-        self.map(|own| tensors.next().unwrap_or_else(|| own.clone()))
+        let places = self.tensors().len();
+        let given: Vec<_> = tensors.into_iter().take(places).collect();
+        if given.len() < places {
+            let problem = format!("the tree has {places} tensors, but was given {}", given.len());
+            let failed = Tensor::invalid(problem);
+            return self.map(|_| failed.clone());
+        }
+        let mut given = given.into_iter();
+        self.map(|_| given.next().expect("`visit` and `for_each_mut` see the same tensors"))
     }
 
     /// The same tree with each tensor split over `mesh` as `layout` says.
@@ -68,6 +112,7 @@ pub trait Tree: Clone {
     /// tensors are computed together anyway, it only reports errors.
     #[track_caller]
     fn eval(&self) -> Result<()> {
+        trace::report_stray_error()?;
         let tensors: Vec<_> = self.tensors().into_iter().cloned().collect();
         if trace::is_tracing() {
             tensors.iter().try_for_each(Tensor::check)
@@ -87,6 +132,28 @@ pub trait Tree: Clone {
     }
 }
 
+fn with_role_where<T: Tree>(tree: &T, selected: Vec<bool>, role: Role) -> T {
+    let mut selected = selected.into_iter();
+    let mut changed = tree.clone();
+    changed.for_each_mut(&mut |tensor| {
+        if selected.next() == Some(true) {
+            *tensor = tensor.with_role(role);
+        }
+    });
+    changed
+}
+
+/// What `#[tree(..)]` says of all the tensors in a field.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Attribute {
+    /// `#[tree(buffer)]`: state of a model that is saved and sharded with it, and never trained.
+    Buffer,
+    /// `#[tree(optional)]`: state that a program can do without. A checkpoint loads even if it
+    /// lacks some of these tensors, or has more of them.
+    Optional,
+}
+
 /// Sees the parts of a [`Tree`].
 pub trait Visitor<'a> {
     /// A tensor.
@@ -100,6 +167,12 @@ pub trait Visitor<'a> {
 
     /// Ends the latest step.
     fn leave(&mut self) {}
+
+    /// What follows, until [`end`](Self::end), has this attribute.
+    fn begin(&mut self, _attribute: Attribute) {}
+
+    /// Ends the field that has this attribute.
+    fn end(&mut self, _attribute: Attribute) {}
 }
 
 /// The path that a [`Visitor`] is at.
@@ -152,6 +225,28 @@ impl<'a> Visitor<'a> for Named<'a> {
 
     fn leave(&mut self) {
         self.path.leave();
+    }
+}
+
+#[derive(Default)]
+struct Trainable {
+    /// How many buffers lie around the current place.
+    buffers: usize,
+    flags: Vec<bool>,
+}
+
+impl Visitor<'_> for Trainable {
+    fn tensor(&mut self, tensor: &Tensor) {
+        let is_parameter = self.buffers == 0 && tensor.dtype().is_float();
+        self.flags.push(is_parameter && tensor.role() != Role::Frozen);
+    }
+
+    fn begin(&mut self, attribute: Attribute) {
+        self.buffers += usize::from(attribute == Attribute::Buffer);
+    }
+
+    fn end(&mut self, attribute: Attribute) {
+        self.buffers -= usize::from(attribute == Attribute::Buffer);
     }
 }
 

@@ -164,7 +164,7 @@ impl State {
                 Optimizer::AdamW(if recipe.zero1 { adam.zero1(mesh, "data") } else { adam })
             }
             OptimizerKind::Sgd => {
-                let mut sgd = Sgd::new(recipe.rate);
+                let mut sgd = Sgd::for_model(&model, recipe.rate);
                 sgd.weight_decay = recipe.weight_decay;
                 Optimizer::Sgd(sgd)
             }

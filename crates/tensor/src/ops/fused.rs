@@ -51,7 +51,8 @@ impl Tensor {
     }
 
     /// The loss of each row of these logits against its class in `targets`, in at least `f32`.
-    /// A negative target is ignored and gives 0; one past the classes gives NaN.
+    /// A negative target is ignored and gives 0; one past the classes gives NaN, and is an error
+    /// under `MESHLOOM_DEBUG=check`.
     #[must_use]
     #[track_caller]
     pub fn cross_entropy(&self, targets: &Self) -> Self {

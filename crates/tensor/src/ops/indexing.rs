@@ -23,6 +23,19 @@ impl Tensor {
         })
     }
 
+    /// The row of this table for each of `ids`. It computes what `take(0, ids)` does, but an id out
+    /// of range is a fault, which `MESHLOOM_DEBUG=check` reports.
+    #[must_use]
+    #[track_caller]
+    pub fn embedding(&self, ids: &Self) -> Self {
+        Self::apply("embedding", &[self, ids], |b, x| {
+            let dim = 0.resolve(self.rank())?;
+            let ids = as_index(b, x[1])?;
+            let ids = meshloom_runtime::expect_in_range(b, ids);
+            Ok(b.take(x[0], dim, ids))
+        })
+    }
+
     /// For each element of `indices`, which has this tensor's shape but for `dim`, the element at
     /// that index along `dim`.
     #[must_use]
