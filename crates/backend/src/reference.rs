@@ -29,7 +29,8 @@ impl Client for Reference {
     }
 
     fn upload(&self, device: Device, ty: &Type, fill: Fill<'_>) -> Result<Buffer> {
-        let mut data = Literal::zeros(ty.clone());
+        let mut data =
+            Literal::try_zeros(ty.clone()).map_err(|error| Error::Run(error.to_string()))?;
         fill(data.bytes_mut())?;
         Ok(Arc::new(Held { data, device }))
     }

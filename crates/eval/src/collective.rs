@@ -18,31 +18,32 @@ pub(crate) fn exchange(
         let group: Vec<_> =
             (0..axes.size()).map(member).collect::<Option<_>>().ok_or(Error::MissingPeer)?;
         let operand = |i: usize| group.iter().map(|&peer| x[peer][i].clone()).collect::<Vec<_>>();
-        Ok((0..x[0].len()).map(|i| received(kind, &operand(i), axes.index(position))).collect())
+        (0..x[0].len()).map(|i| received(kind, &operand(i), axes.index(position))).collect()
     };
     positions.iter().map(receive).collect()
 }
 
-/// What member `own` of a group gets, given every member's operand.
-fn received(kind: &Collective, sent: &[Literal], own: usize) -> Literal {
-    let own_parts = |dim| sent.iter().map(|x| part(x, dim, own, sent.len())).collect::<Vec<_>>();
+/// What the member at `index` of a group gets, given every member's operand.
+fn received(kind: &Collective, sent: &[Literal], index: usize) -> Result<Literal> {
+    let parts =
+        |dim| -> Result<Vec<_>> { sent.iter().map(|x| part(x, dim, index, sent.len())).collect() };
     match kind {
         Collective::AllReduce(reducer) => total(reducer.binary().unwrap_or(BinaryOp::Add), sent),
         Collective::AllGather(dim) => concat(sent, *dim),
-        Collective::ReduceScatter(dim) => total(BinaryOp::Add, &own_parts(*dim)),
-        Collective::AllToAll { split, concat: dim } => concat(&own_parts(*split), *dim),
-        Collective::Permute(pairs) => match pairs.iter().find(|pair| pair.1 == own) {
-            Some(&(from, _)) => sent[from].clone(),
-            None => Literal::zeros(sent[own].ty().clone()),
+        Collective::ReduceScatter(dim) => total(BinaryOp::Add, &parts(*dim)?),
+        Collective::AllToAll { split, concat: dim } => concat(&parts(*split)?, *dim),
+        Collective::Permute(pairs) => match pairs.iter().find(|pair| pair.1 == index) {
+            Some(&(from, _)) => Ok(sent[from].clone()),
+            None => Ok(Literal::try_zeros(sent[index].ty().clone())?),
         },
     }
 }
 
-fn total(op: BinaryOp, parts: &[Literal]) -> Literal {
+fn total(op: BinaryOp, parts: &[Literal]) -> Result<Literal> {
     let ty = parts[0].ty();
-    Literal::from_fn(ty.clone(), |place| {
+    Ok(Literal::try_from_fn(ty.clone(), |place| {
         let next =
             |total, part: &Literal| elementwise::accumulate(op, ty.dtype, total, part.get(place));
         parts[1..].iter().fold(parts[0].get(place), next)
-    })
+    })?)
 }

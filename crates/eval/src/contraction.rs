@@ -4,29 +4,36 @@ use meshloom_ir::{DotDims, Literal, Scalar, Type, WindowDim};
 
 use crate::index::{flat, for_each, try_flat};
 use crate::movement::transpose;
+use crate::{Result, memory};
 
-pub(crate) fn dot(ty: Type, dims: &DotDims, a: &Literal, b: &Literal) -> Literal {
+pub(crate) fn dot(ty: Type, dims: &DotDims, a: &Literal, b: &Literal) -> Result<Literal> {
     let (a_batch, b_batch): (Vec<_>, Vec<_>) = dims.batch.iter().copied().unzip();
     let (a_sum, b_sum): (Vec<_>, Vec<_>) = dims.contract.iter().copied().unzip();
     let (a_free, b_free) = (dims.free_lhs(a.ty().rank()), dims.free_rhs(b.ty().rank()));
     let count =
         |x: &Literal, dims: &[usize]| dims.iter().map(|&d| x.ty().shape[d]).product::<usize>();
     let (m, n, k) = (count(a, &a_free), count(b, &b_free), count(a, &a_sum));
-    let a: Vec<_> = transpose(a, &[a_batch, a_free, a_sum].concat()).scalars().collect();
-    let b: Vec<_> = transpose(b, &[b_batch, b_free, b_sum].concat()).scalars().collect();
-    Literal::from_fn(ty, |place| {
+    let a = memory::collect(transpose(a, &[a_batch, a_free, a_sum].concat())?.scalars())?;
+    let b = memory::collect(transpose(b, &[b_batch, b_free, b_sum].concat())?.scalars())?;
+    Ok(Literal::try_from_fn(ty, |place| {
         let (row, column) = (place / n, place / (m * n) * n + place % n);
         inner_product(Scalar::Int(0), &a[row * k..][..k], &b[column * k..][..k])
-    })
+    })?)
 }
 
-pub(crate) fn conv(ty: Type, window: &[WindowDim], x: &Literal, kernel: &Literal) -> Literal {
+pub(crate) fn conv(
+    ty: Type,
+    window: &[WindowDim],
+    x: &Literal,
+    kernel: &Literal,
+) -> Result<Literal> {
     let n = window.len();
     let (shape, taps) = (&x.ty().shape, &kernel.ty().shape[..n]);
     let (groups, channels, outputs) = (shape[n + 1], shape[n + 2], ty.shape[n + 2]);
     let channels_last: Vec<_> = (0..=n).chain([n + 2, n + 1]).collect();
-    let weights: Vec<_> = transpose(kernel, &channels_last).scalars().collect();
-    let (pixels, mut totals) = (x.scalars().collect::<Vec<_>>(), Vec::new());
+    let weights = memory::collect(transpose(kernel, &channels_last)?.scalars())?;
+    let pixels = memory::collect(x.scalars())?;
+    let mut totals = memory::with_capacity(ty.elements())?;
     for_each(&ty.shape, |index| {
         let mut total = Scalar::Int(0);
         for_each(taps, |tap| {
@@ -42,7 +49,7 @@ pub(crate) fn conv(ty: Type, window: &[WindowDim], x: &Literal, kernel: &Literal
         });
         totals.push(total);
     });
-    Literal::from_fn(ty, |place| totals[place])
+    Ok(Literal::try_from_fn(ty, |place| totals[place])?)
 }
 
 fn inner_product(start: Scalar, a: &[Scalar], b: &[Scalar]) -> Scalar {

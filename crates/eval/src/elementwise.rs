@@ -4,6 +4,8 @@ use std::f64::consts::{FRAC_2_SQRT_PI, PI};
 
 use meshloom_ir::{BinaryOp, DType, Literal, Scalar, UnaryOp};
 
+use crate::Result;
+
 pub(crate) fn unary(op: UnaryOp, dtype: DType, x: Scalar) -> Scalar {
     let Scalar::Int(n) = x else { return Scalar::Float(unary_float(op, x.float())) };
     let bits = unsigned(n, dtype);
@@ -75,8 +77,8 @@ fn erf_inv(x: f64) -> f64 {
     y.copysign(x)
 }
 
-pub(crate) fn zip(op: BinaryOp, a: &Literal, b: &Literal) -> Literal {
-    Literal::from_fn(a.ty().clone(), |i| binary(op, a.ty().dtype, a.get(i), b.get(i)))
+pub(crate) fn zip(op: BinaryOp, a: &Literal, b: &Literal) -> Result<Literal> {
+    Ok(Literal::try_from_fn(a.ty().clone(), |i| binary(op, a.ty().dtype, a.get(i), b.get(i)))?)
 }
 
 /// A step of a reduction: floats stay wide until the end, while integers wrap at once.

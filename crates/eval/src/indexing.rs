@@ -1,16 +1,16 @@
 //! Ops that read indices from tensors.
 
-use meshloom_ir::{Graph, IndexDims, Literal, Reducer, Scalar, Type};
+use meshloom_ir::{Graph, IndexDims, Literal, Reducer, Type};
 
 use crate::index::{element, flat, for_each, pick, try_flat};
-use crate::{Result, elementwise, movement, run};
+use crate::{Result, elementwise, memory, movement, run};
 
-pub(crate) fn dynamic_slice(ty: Type, x: &Literal, start: &[Literal]) -> Literal {
+pub(crate) fn dynamic_slice(ty: Type, x: &Literal, start: &[Literal]) -> Result<Literal> {
     let start = clamped(start, x.ty(), &ty);
     movement::slice(ty, x, &start, &vec![1; start.len()])
 }
 
-pub(crate) fn dynamic_update(x: &Literal, update: &Literal, start: &[Literal]) -> Literal {
+pub(crate) fn dynamic_update(x: &Literal, update: &Literal, start: &[Literal]) -> Result<Literal> {
     let (start, block) = (clamped(start, x.ty(), update.ty()), &update.ty().shape);
     pick(x.ty().clone(), |index| {
         let inside = |dim: usize| index[dim].checked_sub(start[dim]).filter(|&at| at < block[dim]);
@@ -26,7 +26,12 @@ fn clamped(start: &[Literal], whole: &Type, block: &Type) -> Vec<usize> {
     start.iter().enumerate().map(|(dim, at)| at.get(0).int().clamp(0, room(dim)) as usize).collect()
 }
 
-pub(crate) fn gather(ty: Type, dims: &IndexDims, x: &Literal, indices: &[Literal]) -> Literal {
+pub(crate) fn gather(
+    ty: Type,
+    dims: &IndexDims,
+    x: &Literal,
+    indices: &[Literal],
+) -> Result<Literal> {
     let shape = &x.ty().shape;
     pick(ty, |index| {
         let at = address(dims, shape.len(), indices, index);
@@ -42,13 +47,13 @@ pub(crate) fn scatter(
 ) -> Result<Literal> {
     let (x, updates, indices) = (&operands[0], &operands[1], &operands[2..]);
     let Type { dtype, shape } = x.ty();
-    let mut places = Vec::new();
+    let mut places = memory::with_capacity(updates.ty().elements())?;
     for_each(&updates.ty().shape, |index| {
         let at = address(dims, shape.len(), indices, index);
         places
             .push(try_flat(shape, |dim| usize::try_from(at[dim]).ok().filter(|&i| i < shape[dim])));
     });
-    let mut totals: Vec<Scalar> = x.scalars().collect();
+    let mut totals = memory::collect(x.scalars())?;
     for (from, place) in places.into_iter().enumerate() {
         let Some(total) = place.map(|place| &mut totals[place]) else { continue };
         *total = match (combine.and_then(Reducer::binary), region) {
@@ -59,7 +64,7 @@ pub(crate) fn scatter(
             (None, None) => updates.get(from),
         };
     }
-    Ok(Literal::from_fn(x.ty().clone(), |place| totals[place]))
+    Ok(Literal::try_from_fn(x.ty().clone(), |place| totals[place])?)
 }
 
 /// The index in the addressed tensor that belongs to `index` of the gathered one.

@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use meshloom_ir::{Builder, DType, Graph, Literal, Node, Op, Source, Type, Value, infer};
 
-use crate::{Error, Result, collective, contraction, elementwise, indexing, movement, reduction};
+use crate::{
+    Error, Result, collective, contraction, elementwise, indexing, movement, ordering, reduction,
+};
 
 /// Runs a graph on one device.
 pub fn run(graph: &Graph, inputs: &[Literal]) -> Result<Vec<Literal>> {
@@ -114,31 +116,31 @@ fn local(op: &Op, regions: &[Arc<Graph>], results: &[Type], x: &[Literal]) -> Re
     let region = regions.first().map(Arc::as_ref);
     let one = match op {
         Op::Constant(data) => data.clone(),
-        Op::Iota { dim, .. } => movement::iota(ty, *dim),
+        Op::Iota { dim, .. } => movement::iota(ty, *dim)?,
         Op::Unary(op) => {
-            Literal::from_fn(ty, |i| elementwise::unary(*op, x[0].ty().dtype, x[0].get(i)))
+            Literal::try_from_fn(ty, |i| elementwise::unary(*op, x[0].ty().dtype, x[0].get(i)))?
         }
-        Op::Binary(op) => elementwise::zip(*op, &x[0], &x[1]),
+        Op::Binary(op) => elementwise::zip(*op, &x[0], &x[1])?,
         Op::Compare(direction) => {
-            Literal::from_fn(ty, |i| direction.holds(x[0].get(i), x[1].get(i)))
+            Literal::try_from_fn(ty, |i| direction.holds(x[0].get(i), x[1].get(i)))?
         }
-        Op::Select => movement::select(&x[0], &x[1], &x[2]),
-        Op::Convert(_) => Literal::from_fn(ty, |i| x[0].get(i)),
+        Op::Select => movement::select(&x[0], &x[1], &x[2])?,
+        Op::Convert(_) => Literal::try_from_fn(ty, |i| x[0].get(i))?,
         Op::Bitcast(_) | Op::Reshape(_) => x[0].reinterpret(ty)?,
-        Op::Broadcast { dims, .. } => movement::broadcast(ty, &x[0], dims),
-        Op::Transpose(order) => movement::transpose(&x[0], order),
-        Op::Slice { start, strides, .. } => movement::slice(ty, &x[0], start, strides),
-        Op::Pad(padding) => movement::pad(ty, &x[0], &x[1], padding),
-        Op::Concat(dim) => movement::concat(x, *dim),
-        Op::Reverse(dims) => movement::reverse(&x[0], dims),
-        Op::DynamicSlice(_) => indexing::dynamic_slice(ty, &x[0], &x[1..]),
-        Op::DynamicUpdate => indexing::dynamic_update(&x[0], &x[1], &x[2..]),
-        Op::Gather(dims) => indexing::gather(ty, dims, &x[0], &x[1..]),
+        Op::Broadcast { dims, .. } => movement::broadcast(ty, &x[0], dims)?,
+        Op::Transpose(order) => movement::transpose(&x[0], order)?,
+        Op::Slice { start, strides, .. } => movement::slice(ty, &x[0], start, strides)?,
+        Op::Pad(padding) => movement::pad(ty, &x[0], &x[1], padding)?,
+        Op::Concat(dim) => movement::concat(x, *dim)?,
+        Op::Reverse(dims) => movement::reverse(&x[0], dims)?,
+        Op::DynamicSlice(_) => indexing::dynamic_slice(ty, &x[0], &x[1..])?,
+        Op::DynamicUpdate => indexing::dynamic_update(&x[0], &x[1], &x[2..])?,
+        Op::Gather(dims) => indexing::gather(ty, dims, &x[0], &x[1..])?,
         Op::Scatter { dims, combine } => indexing::scatter(dims, *combine, region, x)?,
-        Op::Dot { dims, .. } => contraction::dot(ty, dims, &x[0], &x[1]),
-        Op::Conv { window, .. } => contraction::conv(ty, window, &x[0], &x[1]),
+        Op::Dot { dims, .. } => contraction::dot(ty, dims, &x[0], &x[1])?,
+        Op::Conv { window, .. } => contraction::conv(ty, window, &x[0], &x[1])?,
         Op::SelectAndScatter { window, select } => {
-            reduction::select_and_scatter(window, *select, &x[0], &x[1])
+            reduction::select_and_scatter(window, *select, &x[0], &x[1])?
         }
         Op::Reduce { dims, reducer } => {
             return reduction::reduce(results, dims, *reducer, region, x);
@@ -146,8 +148,8 @@ fn local(op: &Op, regions: &[Arc<Graph>], results: &[Type], x: &[Literal]) -> Re
         Op::ReduceWindow { window, reducer } => {
             return reduction::windows(results, window, *reducer, region, x);
         }
-        Op::Sort(dim) => return reduction::sort(*dim, &regions[0], x),
-        Op::TopK(_) => return Ok(reduction::top_k(ty, &x[0])),
+        Op::Sort(dim) => return ordering::sort(*dim, &regions[0], x),
+        Op::TopK(_) => return ordering::top_k(ty, &x[0]),
         Op::Barrier | Op::Constrain(_) | Op::StopGradient | Op::Boundary => return Ok(x.to_vec()),
         Op::Composite(composite) => {
             let mut b = Builder::new();

@@ -19,7 +19,9 @@ mod elementwise;
 mod index;
 mod indexing;
 mod interpreter;
+mod memory;
 mod movement;
+mod ordering;
 mod reduction;
 
 pub use interpreter::{op, run, run_on_devices};
@@ -28,7 +30,7 @@ pub use interpreter::{op, run, run_on_devices};
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// An op does not accept its operands.
+    /// An op does not accept its operands, or memory ran out.
     #[error(transparent)]
     Ir(#[from] meshloom_ir::Error),
     /// The inputs are not of the graph's types.

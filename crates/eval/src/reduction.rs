@@ -1,9 +1,9 @@
-//! Ops that combine or order many elements.
+//! Ops that combine many elements into one.
 
-use meshloom_ir::{BinaryOp, DType, Direction, Graph, Literal, Reducer, Scalar, Type, WindowDim};
+use meshloom_ir::{BinaryOp, Direction, Graph, Literal, Reducer, Type, WindowDim};
 
-use crate::index::{element, flat, for_each, pick, try_flat};
-use crate::{Result, elementwise, run};
+use crate::index::{element, flat, for_each, set_element, unflatten};
+use crate::{Result, elementwise, memory, run};
 
 pub(crate) fn reduce(
     results: &[Type],
@@ -12,13 +12,15 @@ pub(crate) fn reduce(
     region: Option<&Graph>,
     x: &[Literal],
 ) -> Result<Vec<Literal>> {
+    // A reduction is a window that covers the reduced dimensions whole.
     let shape = &x[0].ty().shape;
-    let kept: Vec<_> = (0..shape.len()).filter(|dim| !dims.contains(dim)).collect();
-    let mut groups = vec![Vec::new(); results[0].elements()];
-    for_each(shape, |index| {
-        groups[flat(&results[0].shape, |dim| index[kept[dim]])].push(flat(shape, |dim| index[dim]));
-    });
-    combine(results, reducer, region, x, &groups)
+    let mut window = vec![WindowDim::new(1); shape.len()];
+    let mut counts = shape.clone();
+    for &dim in dims {
+        window[dim] = WindowDim::new(shape[dim]);
+        counts[dim] = 1;
+    }
+    combine(results, reducer, region, x, &Windows { window: &window, shape, counts: &counts })
 }
 
 pub(crate) fn windows(
@@ -28,51 +30,8 @@ pub(crate) fn windows(
     region: Option<&Graph>,
     x: &[Literal],
 ) -> Result<Vec<Literal>> {
-    combine(results, reducer, region, x, &members(window, &x[0].ty().shape, &results[0].shape))
-}
-
-/// For each window, the places of the elements in it.
-fn members(window: &[WindowDim], shape: &[usize], counts: &[usize]) -> Vec<Vec<usize>> {
-    let taps: Vec<_> = window.iter().map(|dim| dim.size).collect();
-    let mut groups = Vec::new();
-    for_each(counts, |at| {
-        let mut places = Vec::new();
-        for_each(&taps, |tap| {
-            places.extend(try_flat(shape, |dim| window[dim].source(at[dim], tap[dim], shape[dim])));
-        });
-        groups.push(places);
-    });
-    groups
-}
-
-/// Reduces each group of places to one element of each result.
-fn combine(
-    results: &[Type],
-    reducer: Reducer,
-    region: Option<&Graph>,
-    x: &[Literal],
-    groups: &[Vec<usize>],
-) -> Result<Vec<Literal>> {
-    let mut totals = Vec::new();
-    for places in groups {
-        totals.push(match (reducer.binary(), region) {
-            (None, Some(region)) => {
-                let (x, identities) = x.split_at(results.len());
-                places.iter().try_fold(identities.to_vec(), |mut totals, &place| {
-                    totals.extend(x.iter().map(|x| element(x, place)));
-                    run(region, &totals)
-                })?
-            }
-            (op, _) => {
-                let (op, dtype) = (op.unwrap_or(BinaryOp::Add), results[0].dtype);
-                let next =
-                    |total, &place| elementwise::accumulate(op, dtype, total, x[0].get(place));
-                vec![Literal::scalar(dtype, places.iter().fold(reducer.identity(dtype), next))]
-            }
-        });
-    }
-    let result = |(i, ty): (usize, &Type)| Literal::from_fn(ty.clone(), |at| totals[at][i].get(0));
-    Ok(results.iter().enumerate().map(result).collect())
+    let windows = Windows { window, shape: &x[0].ty().shape, counts: &results[0].shape };
+    combine(results, reducer, region, x, &windows)
 }
 
 pub(crate) fn select_and_scatter(
@@ -80,67 +39,82 @@ pub(crate) fn select_and_scatter(
     select: Direction,
     x: &Literal,
     source: &Literal,
-) -> Literal {
+) -> Result<Literal> {
     let dtype = source.ty().dtype;
-    let mut totals = vec![Reducer::Sum.identity(dtype); x.ty().elements()];
+    let windows = Windows { window, shape: &x.ty().shape, counts: &source.ty().shape };
+    let zero = Reducer::Sum.identity(dtype);
+    let mut totals = memory::collect(std::iter::repeat_n(zero, x.ty().elements()))?;
     let keep = |choice, next| if select.holds(x.get(choice), x.get(next)) { choice } else { next };
-    for (places, amount) in
-        members(window, &x.ty().shape, &source.ty().shape).into_iter().zip(source.scalars())
-    {
-        if let Some(place) = places.into_iter().reduce(keep) {
+    for (at, amount) in source.scalars().enumerate() {
+        if let Some(place) = windows.members(at)?.into_iter().reduce(keep) {
             totals[place] = elementwise::accumulate(BinaryOp::Add, dtype, totals[place], amount);
         }
     }
-    Literal::from_fn(x.ty().with_dtype(dtype), |place| totals[place])
+    Ok(Literal::try_from_fn(x.ty().with_dtype(dtype), |place| totals[place])?)
 }
 
-pub(crate) fn sort(along: usize, comparator: &Graph, x: &[Literal]) -> Result<Vec<Literal>> {
-    let shape = &x[0].ty().shape;
-    let (size, inner) = (shape[along], shape[along + 1..].iter().product::<usize>());
-    let before = |a: usize, b: usize| {
-        let pairs: Vec<_> = x.iter().flat_map(|x| [element(x, a), element(x, b)]).collect();
-        Ok(run(comparator, &pairs)?[0].bytes() == [1])
-    };
-    let mut sources = vec![0; x[0].ty().elements()];
-    for first in (0..sources.len()).filter(|place| (place / inner).is_multiple_of(size)) {
-        let line: Vec<_> = (0..size).map(|i| first + i * inner).collect();
-        line.iter().zip(merge_sort(&line, &before)?).for_each(|(&to, from)| sources[to] = from);
-    }
-    let sorted =
-        |x| pick(Literal::ty(x).clone(), |index| (x, sources[flat(shape, |dim| index[dim])]));
-    Ok(x.iter().map(sorted).collect())
+/// The windows over a tensor of `shape`, of which there are `counts` along each dimension.
+struct Windows<'a> {
+    window: &'a [WindowDim],
+    shape: &'a [usize],
+    counts: &'a [usize],
 }
 
-/// The standard library's sorts may panic on a comparator that is no order, as `<` is with NaN.
-fn merge_sort(
-    items: &[usize],
-    before: &dyn Fn(usize, usize) -> Result<bool>,
-) -> Result<Vec<usize>> {
-    if items.len() < 2 {
-        return Ok(items.to_vec());
+impl Windows<'_> {
+    /// The places of the elements in the window at row-major place `at`, in row-major order.
+    fn members(&self, at: usize) -> Result<Vec<usize>> {
+        let mut along = Vec::new();
+        for (dim, position) in unflatten(self.counts, at).into_iter().enumerate() {
+            let window = &self.window[dim];
+            let size = self.shape[dim];
+            let mut indices = memory::with_capacity(window.size.min(size))?;
+            indices.extend(window.members(position, size));
+            along.push(indices);
+        }
+        let sizes: Vec<_> = along.iter().map(Vec::len).collect();
+        let mut places = memory::with_capacity(sizes.iter().product())?;
+        for_each(&sizes, |member| places.push(flat(self.shape, |dim| along[dim][member[dim]])));
+        Ok(places)
     }
-    let (left, right) = items.split_at(items.len() / 2);
-    let (left, right) = (merge_sort(left, before)?, merge_sort(right, before)?);
-    let (mut left, mut right, mut merged) = (&left[..], &right[..], Vec::new());
-    while let (Some(&a), Some(&b)) = (left.first(), right.first()) {
-        let side = if before(b, a)? { &mut right } else { &mut left };
-        merged.extend(side.split_off_first());
-    }
-    Ok([&merged, left, right].concat())
 }
 
-pub(crate) fn top_k(ty: Type, x: &Literal) -> Vec<Literal> {
-    let last = ty.rank() - 1;
-    let (size, k) = (x.ty().shape[last], ty.shape[last]);
-    let mut places = Vec::new();
-    for row in 0..ty.shape[..last].iter().product() {
-        let mut line: Vec<_> = (row * size..(row + 1) * size).collect();
-        line.sort_by(|&a, &b| match (x.get(b), x.get(a)) {
-            (Scalar::Float(b), Scalar::Float(a)) => b.total_cmp(&a),
-            (b, a) => b.int().cmp(&a.int()),
-        });
-        places.extend(&line[..k]);
+/// Reduces each window to one element of each result.
+fn combine(
+    results: &[Type],
+    reducer: Reducer,
+    region: Option<&Graph>,
+    operands: &[Literal],
+    windows: &Windows<'_>,
+) -> Result<Vec<Literal>> {
+    let (x, identities) = operands.split_at(results.len());
+    let mut outputs = Vec::new();
+    for ty in results {
+        outputs.push(Literal::try_zeros(ty.clone())?);
     }
-    let indices = Literal::from_fn(ty.with_dtype(DType::I32), |at| places[at] % size);
-    vec![pick(ty.clone(), |index| (x, places[flat(&ty.shape, |dim| index[dim])])), indices]
+    for at in 0..results[0].elements() {
+        let places = windows.members(at)?;
+        let totals = match (reducer.binary(), region) {
+            (Some(op), _) => {
+                let dtype = results[0].dtype;
+                let mut total = reducer.identity(dtype);
+                for place in places {
+                    total = elementwise::accumulate(op, dtype, total, x[0].get(place));
+                }
+                vec![Literal::scalar(dtype, total)]
+            }
+            (None, Some(region)) => {
+                let mut totals = identities.to_vec();
+                for place in places {
+                    totals.extend(x.iter().map(|x| element(x, place)));
+                    totals = run(region, &totals)?;
+                }
+                totals
+            }
+            (None, None) => unreachable!("the verifier demands the region of such a reducer"),
+        };
+        for (output, total) in outputs.iter_mut().zip(&totals) {
+            set_element(output, at, total);
+        }
+    }
+    Ok(outputs)
 }

@@ -29,6 +29,12 @@ pub enum Error {
         /// What was expected there.
         problem: String,
     },
+    /// The host has no room for a tensor.
+    #[error("out of memory while allocating {bytes} bytes")]
+    OutOfMemory {
+        /// The size that was asked for.
+        bytes: usize,
+    },
 }
 
 /// A result with this crate's [`Error`].

@@ -19,9 +19,19 @@ pub struct Literal {
 }
 
 impl Literal {
-    /// A tensor of zeros.
+    /// A tensor of zeros. Like a `Vec`, it ends the process if memory runs out, so a size that
+    /// comes from a user's program goes through [`try_zeros`](Self::try_zeros).
     pub fn zeros(ty: Type) -> Self {
         Self { words: Arc::new(vec![0; ty.bytes().div_ceil(8)]), ty }
+    }
+
+    /// A tensor of zeros, or an error if the type is past the limits or memory runs out.
+    pub fn try_zeros(ty: Type) -> Result<Self> {
+        ty.check()?;
+        let bytes = ty.bytes();
+        let words = bytemuck::try_zeroed_vec(bytes.div_ceil(8))
+            .map_err(|()| Error::OutOfMemory { bytes })?;
+        Ok(Self { words: Arc::new(words), ty })
     }
 
     /// A tensor of the given values.
@@ -36,7 +46,7 @@ impl Literal {
             let (wanted, given) = (ty.elements(), bytes.len() / ty.dtype.bytes());
             return Err(Error::Type(format!("{ty} has {wanted} elements, but {given} were given")));
         }
-        let mut literal = Self::zeros(ty);
+        let mut literal = Self::try_zeros(ty)?;
         literal.bytes_mut().copy_from_slice(bytes);
         if literal.ty.dtype == DType::Bool {
             literal.bytes_mut().iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
@@ -45,13 +55,21 @@ impl Literal {
     }
 
     /// A tensor whose element at each row-major index is given by a function, and converted.
-    pub fn from_fn<S: Into<Scalar>>(ty: Type, mut element: impl FnMut(usize) -> S) -> Self {
-        let dtype = ty.dtype;
-        let mut literal = Self::zeros(ty);
-        for (index, slot) in literal.bytes_mut().chunks_exact_mut(dtype.bytes()).enumerate() {
+    pub fn from_fn<S: Into<Scalar>>(ty: Type, element: impl FnMut(usize) -> S) -> Self {
+        Self::zeros(ty).filled(element)
+    }
+
+    /// Like [`from_fn`](Self::from_fn), with the errors of [`try_zeros`](Self::try_zeros).
+    pub fn try_from_fn<S: Into<Scalar>>(ty: Type, element: impl FnMut(usize) -> S) -> Result<Self> {
+        Ok(Self::try_zeros(ty)?.filled(element))
+    }
+
+    fn filled<S: Into<Scalar>>(mut self, mut element: impl FnMut(usize) -> S) -> Self {
+        let dtype = self.ty.dtype;
+        for (index, slot) in self.bytes_mut().chunks_exact_mut(dtype.bytes()).enumerate() {
             element(index).into().store(dtype, slot);
         }
-        literal
+        self
     }
 
     /// A tensor without dimensions.

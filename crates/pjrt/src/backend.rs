@@ -137,7 +137,8 @@ impl Client for PjrtClient {
 
     fn upload(&self, device: Device, ty: &Type, fill: Fill<'_>) -> Result<Buffer> {
         ty.check().map_err(|error| Error::Argument(error.to_string()))?;
-        let mut data = Literal::zeros(ty.clone());
+        let mut data =
+            Literal::try_zeros(ty.clone()).map_err(|error| Error::Run(error.to_string()))?;
         fill(data.bytes_mut())?;
         self.put(device, &data)
     }

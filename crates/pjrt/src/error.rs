@@ -21,6 +21,8 @@ pub enum Error {
     Devices { needed: usize, found: usize },
     #[error("cannot write the program as StableHLO: {0}")]
     Program(String),
+    #[error("cannot copy a tensor to the host: {0}")]
+    Host(String),
 }
 
 /// A result with this crate's [`Error`].

@@ -87,7 +87,10 @@ impl Kind {
                     source.read(region, &mut bytes[..length])
                 };
             }
-            let mut dense = Literal::zeros(self.ty.with_shape([elements(region)]));
+            let mut dense = Literal::try_zeros(
+                self.ty.with_shape(Vec::from_iter(region.iter().map(Range::len))),
+            )
+            .map_err(|error| meshloom_backend::Error::Run(error.to_string()))?;
             source.read(region, dense.bytes_mut())?;
             bytes.fill(padding);
             copy_overlap((dense.bytes(), region), (bytes, &span), region, width);
@@ -181,7 +184,7 @@ impl Array {
         if ty == *held.ty() {
             return Ok(Some(Shard { device, indices, data: held }));
         }
-        let mut data = Literal::zeros(ty);
+        let mut data = Literal::try_zeros(ty)?;
         let from = (held.bytes(), &self.kind.span(&indices)[..]);
         copy_overlap(from, (data.bytes_mut(), &indices), &indices, self.ty().dtype.bytes());
         Ok(Some(Shard { device, indices, data }))
@@ -201,7 +204,7 @@ impl Array {
         if self.spans_processes() && *self.placement() != whole {
             return self.to(&Runtime::current()?, &whole)?.to_literal();
         }
-        let mut data = Literal::zeros(self.ty().clone());
+        let mut data = Literal::try_zeros(self.ty().clone())?;
         self.read(&whole.sharding().region(&self.ty().shape, 0), data.bytes_mut())?;
         Ok(data)
     }

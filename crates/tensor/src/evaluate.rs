@@ -27,7 +27,7 @@ impl Tensor {
         let state = tensor.state().clone();
         // Looking at data that no device has yet does not decide where it will live.
         let State::Deferred { source, .. } = state else { return Ok(tensor.held()?.to_literal()?) };
-        let mut data = Literal::zeros(self.ty().clone());
+        let mut data = Literal::try_zeros(self.ty().clone())?;
         if self.ty().elements() > 0 {
             source.read(
                 &Vec::from_iter(self.shape().iter().map(|&size| 0..size)),

@@ -113,4 +113,37 @@ impl WindowDim {
         let (place, step) = (usize::try_from(place).ok()?, self.padding.interior + 1);
         (place.is_multiple_of(step) && place / step < size).then_some(place / step)
     }
+
+    /// The indices, in a dimension of `size`, that window `at` holds, in ascending order. It takes
+    /// at most `size` steps, however much padding the window covers.
+    pub fn members(&self, at: usize, size: usize) -> impl Iterator<Item = usize> + use<> {
+        let window = *self;
+        (0..window.size.min(size)).filter_map(move |candidate| {
+            if window.size <= size {
+                window.source(at, candidate, size)
+            } else {
+                window.holds(at, candidate).then_some(candidate)
+            }
+        })
+    }
+
+    /// Whether some element of window `at` is the operand's element `index`.
+    fn holds(&self, at: usize, index: usize) -> bool {
+        let place = (index * (self.padding.interior + 1)) as i64 + self.padding.low;
+        let Ok(distance) = usize::try_from(place - (at * self.stride) as i64) else {
+            return false;
+        };
+        distance.is_multiple_of(self.dilation) && distance / self.dilation < self.size
+    }
+
+    /// Whether the windows range over far more places than they read elements, in a dimension of
+    /// `size`. Nothing may then be built that has an element for each place.
+    pub(crate) fn is_sparse(&self, size: usize) -> bool {
+        // Ordinary padding, strides and dilations stay well below this factor.
+        const MOST_PLACES_PER_ELEMENT: i128 = 16;
+        let longest_step = self.stride.max(self.padding.interior + 1);
+        let places = self.padding.padded(size).max(longest_step as i128);
+        let elements = size as i128 + self.count(size) as i128 * self.size.min(size) as i128;
+        places > MOST_PLACES_PER_ELEMENT * elements
+    }
 }

@@ -18,17 +18,29 @@ pub(super) fn conv(rule: &mut Rule, window: &[WindowDim], x: &[&Type], result: &
     let n = window.len();
     rule.add(result[0], Pass, [(0, 0)], [(0, 0)]);
     for (i, window) in window.iter().enumerate() {
+        let kind = sliding(window, x[0].shape[i + 1]);
         // In a weight's gradient the kernel is the large side, and so the one to divide.
-        if window.size > result[i + 1] {
+        if window.size > result[i + 1] && kind != Whole {
             rule.add(window.size, Sum, [(0, i + 1), (1, i)], []);
         } else {
-            let kind = if window.is_trivial() { Pass } else { Exchange };
             rule.add(result[i + 1], kind, [(0, i + 1)], [(0, i + 1)]);
         }
     }
     rule.add(result[n + 1], Pass, [(0, n + 1), (1, n)], [(0, n + 1)]);
     rule.add(x[0].shape[n + 2], Sum, [(0, n + 2), (1, n + 1)], []);
     rule.add(result[n + 2], Pass, [(1, n + 2)], [(0, n + 2)]);
+}
+
+/// What it takes to divide a dimension of `size` along which `window` slides.
+pub(super) fn sliding(window: &WindowDim, size: usize) -> FactorKind {
+    if window.is_trivial() {
+        Pass
+    } else if window.is_sparse(size) {
+        // A shard with its halo would hold all the padding between its windows.
+        Whole
+    } else {
+        Exchange
+    }
 }
 
 pub(super) fn reduce(rule: &mut Rule, dims: &[usize], reducer: Reducer, x: &[usize]) {
@@ -49,10 +61,12 @@ pub(super) fn reduce(rule: &mut Rule, dims: &[usize], reducer: Reducer, x: &[usi
 pub(super) fn unpool(rule: &mut Rule, window: &[WindowDim], select: Direction, x: &Type) {
     let ordered = !matches!(select, Direction::Eq | Direction::Ne);
     let fillable = |dim: &WindowDim| x.dtype.is_float() || dim.padding == Default::default();
-    rule.align(&x.shape, |dim| match &window[dim] {
-        dim if dim.is_trivial() => Pass,
-        dim if ordered && dim.padding.interior == 0 && fillable(dim) => Exchange,
-        _ => Whole,
+    rule.align(&x.shape, |dim| {
+        let splits = ordered && window[dim].padding.interior == 0 && fillable(&window[dim]);
+        match sliding(&window[dim], x.shape[dim]) {
+            Exchange if !splits => Whole,
+            kind => kind,
+        }
     });
 }
 

@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use smallvec::{SmallVec, smallvec};
 
-use crate::{BinaryOp, Graph, Node, Op, Reducer, Type};
+use crate::{BinaryOp, Graph, Node, Op, Reducer, Type, WindowDim};
 
 /// For each dimension of a tensor, the factors whose product it is, major first. A dimension
 /// without factors cannot be split.
@@ -81,7 +81,10 @@ impl Rule {
             Op::Reshape(_) => movement::reshape(r, &x[0].shape, result),
             Op::Transpose(order) => movement::transpose(r, order, result),
             Op::Slice { .. } => r.exchange(result, |dim| result[dim] != x[0].shape[dim]),
-            Op::Pad(padding) => r.exchange(result, |dim| padding[dim] != Default::default()),
+            Op::Pad(padding) => r.align(result, |dim| {
+                let window = WindowDim { padding: padding[dim], ..WindowDim::new(1) };
+                compute::sliding(&window, x[0].shape[dim])
+            }),
             Op::Concat(along) => r.exchange(result, |dim| dim == *along),
             Op::Reverse(dims) => r.exchange(result, |dim| dims.contains(&dim)),
             Op::DynamicSlice(_) => movement::dynamic_slice(r, &x[0].shape, result),
@@ -91,7 +94,9 @@ impl Rule {
             Op::Dot { dims, .. } => compute::dot(r, dims, &x),
             Op::Conv { window, .. } => compute::conv(r, window, &x, result),
             Op::Reduce { dims, reducer } => compute::reduce(r, dims, *reducer, &x[0].shape),
-            Op::ReduceWindow { window, .. } => r.exchange(result, |dim| !window[dim].is_trivial()),
+            Op::ReduceWindow { window, .. } => {
+                r.align(result, |dim| compute::sliding(&window[dim], x[0].shape[dim]));
+            }
             Op::SelectAndScatter { window, select } => compute::unpool(r, window, *select, x[0]),
             Op::Sort(along) => r.align(result, |dim| match dim == *along {
                 true => FactorKind::Whole,

@@ -40,7 +40,8 @@ impl DeviceArray {
 
     /// Waits for the array, which has type `ty`, and copies it to the host.
     pub(crate) fn download(&self, ty: &Type) -> Result<Literal> {
-        let mut data = Literal::zeros(ty.clone());
+        let mut data = Literal::try_zeros(ty.clone())
+            .map_err(|error| crate::Error::Host(error.to_string()))?;
         // Without a layout the copy would keep the device's, which need not be row-major.
         let minor_to_major: Vec<_> = (0..ty.rank() as i64).rev().collect();
         let tiled = TiledLayout { minor_to_major: minor_to_major[..].into(), ..Default::default() };
