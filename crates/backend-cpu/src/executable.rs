@@ -13,7 +13,7 @@ use crate::compile::compile;
 use crate::crew::Patience;
 use crate::lock;
 use crate::network::{Network, connect};
-use crate::plan::{Kernel, Plan};
+use crate::plan::{Kernel, Plan, Task};
 use crate::pool::Block;
 use crate::run::{Exchange, Machine, Team};
 
@@ -71,7 +71,8 @@ impl Compiled {
         let mut lock_order: Vec<_> = (0..seats.len()).collect();
         lock_order.sort_by_key(|&seat| seats[seat].device);
         let busy = program.busy_devices.div_ceil(client.processes()).max(seats.len()).max(1);
-        let views = plan.tasks.iter().flat_map(|task| task.reads.iter().chain(&task.writes));
+        let views = plan.tasks.iter().flat_map(Task::views);
+        let elements = views.fold(0, |sum: usize, view| sum.saturating_add(view.elements()));
         let repeats =
             plan.tasks.iter().any(|task| matches!(task.kernel, Kernel::While(_) | Kernel::Case(_)));
         Ok(Self {
@@ -92,9 +93,7 @@ impl Compiled {
             },
             communicates: graph
                 .any(&|node: &Node| matches!(node.op, Op::Collective { .. } | Op::Custom(_))),
-            is_small: !repeats
-                && views.fold(0, |sum: usize, view| sum.saturating_add(view.elements()))
-                    < SMALL_PROGRAM,
+            is_small: !repeats && elements < SMALL_PROGRAM,
             plan,
         })
     }
@@ -104,7 +103,7 @@ impl Compiled {
     fn run_device(&self, seat: &Seat, exchange: &Exchange, blocks: &mut Blocks) {
         let run = || {
             let Workshop { arena, helpers } = &mut *lock(&seat.station.workshop);
-            if arena.as_ref().is_none_or(|arena| arena.bytes().len() < self.plan.arena_bytes) {
+            if arena.as_ref().is_none_or(|arena| arena.len() < self.plan.arena_bytes) {
                 // The old arena's size will not be asked for again.
                 arena.take().into_iter().for_each(Block::discard);
                 *arena = Some(self.client.pool.take(self.plan.arena_bytes)?);

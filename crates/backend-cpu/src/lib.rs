@@ -44,7 +44,10 @@ const NAME: &str = "cpu";
 inventory::submit!(Backend::new(NAME, |_| Ok(()), start));
 
 fn start(options: &ClientOptions) -> Result<Box<dyn Client>> {
-    Ok(Box::new(options.communicator.iter().cloned().fold(Cpu::new(), Cpu::joined)))
+    Ok(Box::new(match &options.communicator {
+        Some(communicator) => Cpu::new().joined(communicator.clone()),
+        None => Cpu::new(),
+    }))
 }
 
 /// Locks a mutex whose data stays valid if a holder panics, as all in this crate do.

@@ -8,7 +8,7 @@ use meshloom_kernels::Routine;
 use meshloom_mesh::Axes;
 use smallvec::SmallVec;
 
-use crate::view::View;
+use crate::view::{Slot, View};
 
 /// What each device runs.
 #[derive(Debug)]
@@ -16,13 +16,24 @@ pub(crate) struct Plan {
     pub tasks: Vec<Task>,
     /// By slot.
     pub places: Vec<Place>,
+    /// By slot.
+    pub slot_bytes: Vec<usize>,
     pub arena_bytes: usize,
+    /// The sizes of the arguments, which are a run's first blocks and the first slots.
+    pub arguments: Vec<usize>,
     /// The arguments that are written to.
     pub overwritten: Vec<usize>,
     /// The sizes of the blocks that a run adds after its arguments.
     pub fresh: Vec<usize>,
-    /// For each output, the block that holds it.
-    pub outputs: Vec<usize>,
+    pub outputs: Vec<Output>,
+}
+
+/// A result of a plan.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Output {
+    pub slot: Slot,
+    /// The block that the slot fills.
+    pub block: usize,
 }
 
 /// Where a slot lives while a plan runs.
@@ -35,6 +46,8 @@ pub(crate) enum Place {
     Constant(Literal),
     /// Nowhere: each element is its own offset. Only loops read it.
     Counter,
+    /// Nowhere: fusion has left no task that uses it.
+    Unused,
 }
 
 /// One call of a kernel.
@@ -168,6 +181,11 @@ impl Task {
             Kernel::Collective { kind: Collective::AllReduce(_), .. } => write..write + 1,
             _ => 0..0,
         }
+    }
+
+    /// Its reads and then its writes.
+    pub(crate) fn views(&self) -> impl Iterator<Item = &View> {
+        self.reads.iter().chain(&self.writes)
     }
 
     /// What a trace calls it.

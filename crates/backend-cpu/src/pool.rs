@@ -36,13 +36,14 @@ pub(crate) struct Block {
 
 // SAFETY: a block owns its memory, like a `Box<[u8]>`.
 unsafe impl Send for Block {}
-// SAFETY: a shared block is only read.
+// SAFETY: safe methods only read a shared block. A run writes through `address`, and only to
+// blocks that it has made or whose only handle it holds.
 unsafe impl Sync for Block {}
 
 impl Pool {
     /// A block whose contents are unspecified.
     pub(crate) fn take(self: &Arc<Self>, bytes: usize) -> Result<Block> {
-        let exhausted = || Error::Run(format!("out of memory while allocating {bytes} bytes"));
+        let exhausted = || out_of_memory(bytes);
         if bytes < MAPPED_BYTES {
             // SAFETY: the layout is never empty.
             let start =
@@ -54,8 +55,9 @@ impl Pool {
         let alignment = if bytes >= HUGE_PAGE { HUGE_PAGE } else { 1 };
         let reused = lock(&self.0).take(bytes);
         let is_new = reused.is_none();
-        let mut mapping =
-            reused.or_else(|| MmapMut::map_anon(bytes + alignment).ok()).ok_or_else(exhausted)?;
+        let mut mapping = reused
+            .or_else(|| MmapMut::map_anon(bytes.checked_add(alignment)?).ok())
+            .ok_or_else(exhausted)?;
         let skip = mapping.as_ptr().align_offset(alignment);
         #[cfg(target_os = "linux")]
         if is_new && bytes >= HUGE_PAGE {
@@ -104,6 +106,10 @@ impl Block {
         self.start.as_ptr()
     }
 
+    pub(crate) fn len(&self) -> usize {
+        self.bytes
+    }
+
     pub(crate) fn bytes(&self) -> &[u8] {
         // SAFETY: the block owns this many initialised bytes.
         unsafe { std::slice::from_raw_parts(self.address(), self.bytes) }
@@ -127,6 +133,10 @@ impl Drop for Block {
             None => unsafe { dealloc(self.address(), small_layout(self.bytes)) },
         }
     }
+}
+
+pub(crate) fn out_of_memory(bytes: usize) -> Error {
+    Error::Run(meshloom_ir::Error::OutOfMemory { bytes }.to_string())
 }
 
 /// Blocks of many cache lines start on one; for the rest, the allocator's fast path matters more.

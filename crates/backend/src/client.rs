@@ -74,6 +74,8 @@ pub trait Client: DynClone + Debug + Send + Sync {
     fn compile(&self, program: &Program) -> Result<Arc<dyn Executable>>;
 
     /// Restores the executable of `program` from what [`Executable::serialize`] gave.
+    ///
+    /// The bytes may hold machine code, so they must be trusted as a program is.
     fn deserialize(&self, _program: &Program, _bytes: &[u8]) -> Result<Arc<dyn Executable>> {
         Err(Error::Compile(format!("the backend `{}` stores no executables", self.name())))
     }
@@ -156,14 +158,21 @@ impl Program {
         Self { graph: graph.into(), busy_devices: devices.len(), devices, aliases: Vec::new() }
     }
 
-    /// Checks that the devices are distinct and of `backend`, that every collective's group is
-    /// among them, and that each alias pairs an input and an output of its own, of one type.
+    /// Checks that the devices are distinct and of `backend`, that every collective's axes
+    /// divide them into groups, and that each alias pairs an input and an output of its own, of one type.
     pub fn check(&self, backend: &str) -> Result<()> {
         let (graph, devices) = (&self.graph, &self.devices);
         let distinct = devices.iter().collect::<BTreeSet<_>>().len() == devices.len();
         let spills = |node: &Node| match &node.op {
             Op::Collective { axes, .. } => {
                 axes.iter().any(|axis| !devices.len().is_multiple_of(axis.period()))
+            }
+            _ => false,
+        };
+        // Such axes give groups that share some members, which then do not wait for each other.
+        let overlaps = |node: &Node| match &node.op {
+            Op::Collective { axes, .. } => {
+                (1..axes.len()).any(|i| axes[..i].iter().any(|earlier| earlier.overlaps(axes[i])))
             }
             _ => false,
         };
@@ -179,6 +188,8 @@ impl Program {
                 format!("a program needs distinct devices of `{backend}`, but has {devices:?}")
             } else if graph.any(&spills) {
                 format!("a collective's axes do not fit the program's {} devices", devices.len())
+            } else if graph.any(&overlaps) {
+                "a collective's axes overlap, so they do not divide the devices into groups".into()
             } else if let Some((input, output)) = self.aliases.iter().find(|alias| !is_sound(alias))
             {
                 format!("input {input} cannot share memory with output {output}")

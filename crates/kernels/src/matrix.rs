@@ -70,6 +70,10 @@ impl<'a> Matrix<'a> {
     #[inline]
     pub(crate) fn row(self, row: usize) -> &'a [f32] {
         assert!(row < self.rows && (self.col_stride == 1 || self.cols <= 1));
+        // A matrix without elements may have any strides, so its rows have no address.
+        if self.cols == 0 {
+            return &[];
+        }
         // SAFETY: the row's elements belong to the matrix and are adjacent.
         unsafe { std::slice::from_raw_parts(self.at(row, 0), self.cols) }
     }
@@ -110,6 +114,9 @@ impl<'a> MatrixMut<'a> {
     #[inline]
     pub(crate) fn row(&mut self, row: usize) -> &mut [f32] {
         assert!(row < self.rows);
+        if self.cols == 0 {
+            return &mut [];
+        }
         // SAFETY: the row's elements belong to the matrix, which is borrowed exclusively.
         unsafe { std::slice::from_raw_parts_mut(self.at(row, 0), self.cols) }
     }
@@ -127,4 +134,18 @@ fn span([rows, cols]: [usize; 2], [row_stride, col_stride]: [usize; 2]) -> usize
     }
     let last_row = (rows - 1).saturating_mul(row_stride);
     last_row.saturating_add((cols - 1).saturating_mul(col_stride)).saturating_add(1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_rows_of_an_empty_matrix_are_valid_slices_whatever_its_strides() {
+        // The second row would start at address 0.
+        let row = Matrix::strided(&[], [2, 0], [usize::MAX, 1]).row(1);
+        assert!(row.is_empty() && row.as_ptr().addr() != 0);
+        let mut matrix = MatrixMut::strided(&mut [], [2, 0], usize::MAX);
+        assert!(matrix.row(1).is_empty() && matrix.row(1).as_ptr().addr() != 0);
+    }
 }

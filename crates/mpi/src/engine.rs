@@ -12,6 +12,8 @@ use std::time::{Duration, Instant};
 use meshloom_ir::{DType, Reducer};
 use mpi::ffi::{self, MPI_Comm, MPI_Datatype, MPI_Op, MPI_Request};
 
+use crate::aligned::Aligned;
+
 /// How long after the last activity the thread keeps polling without a pause.
 const EAGER: Duration = Duration::from_micros(300);
 /// The pauses while a call is under way, and while there may only be mail.
@@ -75,9 +77,9 @@ impl Mailbox {
 /// A call under way, with everything that MPI may touch until it completes.
 struct Pending {
     request: MPI_Request,
-    result: Vec<u8>,
+    result: Aligned,
     reply: Option<Sender<Vec<u8>>>,
-    _lent: Option<(Call, Vec<u8>)>,
+    _lent: Option<(Call, Aligned)>,
 }
 
 struct Engine {
@@ -153,7 +155,8 @@ impl Engine {
                     let _ = reply.send(Vec::new());
                 }
                 Command::Collective { group, call, data, reply } => {
-                    let result = call.start(self.groups[group], &data, &mut request);
+                    let mut data = Aligned::new(data);
+                    let result = call.start(self.groups[group], data.bytes_mut(), &mut request);
                     self.pending.push(Pending {
                         request,
                         result,
@@ -163,9 +166,10 @@ impl Engine {
                 }
                 Command::Send { to, address, mut data } => {
                     data.extend(address.iter().chain(&address.len().to_le_bytes()));
-                    let (start, len) = (data.as_ptr().cast(), data.len() as c_int);
+                    let len = data.len() as c_int;
+                    let mut data = Aligned::new(data);
                     ffi::MPI_Isend(
-                        start,
+                        data.bytes_mut().as_ptr().cast(),
                         len,
                         ffi::RSMPI_UINT8_T,
                         to,
@@ -182,7 +186,7 @@ impl Engine {
 
     fn poll(&mut self) {
         for done in self.pending.extract_if(.., Pending::is_done) {
-            let _ = done.reply.map(|reply| reply.send(done.result));
+            let _ = done.reply.map(|reply| reply.send(done.result.into_bytes()));
         }
         // SAFETY: this thread started MPI, and the buffer has the message's size.
         unsafe {
@@ -198,9 +202,9 @@ impl Engine {
             );
             if found != 0 {
                 ffi::MPI_Get_count(&status, ffi::RSMPI_UINT8_T, &mut len);
-                let mut result = vec![0; len as usize];
+                let mut result = Aligned::new(vec![0; len as usize]);
                 ffi::MPI_Imrecv(
-                    result.as_mut_ptr().cast(),
+                    result.bytes_mut().as_mut_ptr().cast(),
                     len,
                     ffi::RSMPI_UINT8_T,
                     &mut message,
@@ -209,9 +213,8 @@ impl Engine {
                 self.incoming.push_back(Pending { request, result, reply: None, _lent: None });
             }
         }
-        while let Some(Pending { result: mut data, .. }) =
-            self.incoming.pop_front_if(Pending::is_done)
-        {
+        while let Some(message) = self.incoming.pop_front_if(Pending::is_done) {
+            let mut data = message.result.into_bytes();
             let length = data.split_off(data.len() - size_of::<usize>());
             let length =
                 usize::from_le_bytes(length.try_into().expect("the length was split off whole"));
@@ -237,20 +240,16 @@ impl Call {
     ///
     /// # Safety
     /// `self`, `data` and the result must live until `request` completes, and `data` must have the
-    /// size that the counts say.
-    unsafe fn start(&self, group: MPI_Comm, data: &[u8], request: &mut MPI_Request) -> Vec<u8> {
-        let mut result = vec![
-            0u8;
-            match self {
-                Self::AllReduce { .. } => data.len(),
-                Self::ReduceScatter { dtype, counts, own } => counts[*own] as usize * dtype.bytes(),
-                Self::AllGather(received) | Self::AllToAll { received, .. } => received.total,
-            }
-        ];
-        // An empty vector of bytes points to address 1, which Open MPI takes for `MPI_IN_PLACE`.
-        result.reserve(usize::from(result.is_empty()));
-        let data = if data.is_empty() { &b"\0"[..0] } else { data };
-        let (from, to) = (data.as_ptr().cast(), result.as_mut_ptr().cast());
+    /// size that the counts say and be [`Aligned`].
+    unsafe fn start(&self, group: MPI_Comm, data: &[u8], request: &mut MPI_Request) -> Aligned {
+        let result_bytes = match self {
+            Self::AllReduce { .. } => data.len(),
+            Self::ReduceScatter { dtype, counts, own } => counts[*own] as usize * dtype.bytes(),
+            Self::AllGather(received) | Self::AllToAll { received, .. } => received.total,
+        };
+        let mut result = Aligned::new(vec![0; result_bytes]);
+        let from = data.as_ptr().cast();
+        let to = result.bytes_mut().as_mut_ptr().cast();
         // SAFETY: the caller's promise.
         unsafe {
             let byte = ffi::RSMPI_UINT8_T;

@@ -16,6 +16,8 @@
 #![allow(unsafe_code)]
 
 #[cfg(feature = "mpi")]
+mod aligned;
+#[cfg(feature = "mpi")]
 mod communicator;
 #[cfg(feature = "mpi")]
 mod engine;

@@ -46,11 +46,30 @@ pub(super) fn pad(b: &mut Builder, padding: &[Padding], step: &Step) -> Cotangen
             let filled = b.mul(dy, is_fill);
             return b.sum(filled, &Vec::from_iter(0..shape.len()));
         }
-        let edges: Vec<_> = padding.iter().map(|pad| Padding::edges(-pad.low, -pad.high)).collect();
-        let trimmed = b.pad(dy, &edges, 0);
-        let strides = padding.iter().map(|pad| pad.interior + 1).collect();
-        b.op(Op::Slice { start: vec![0; shape.len()], shape: shape.clone(), strides }, &[trimmed])
+        unpad(b, dy, padding, &shape)
     })
+}
+
+/// Picks the elements of a tensor of `shape` out of its padded form. Those that negative padding
+/// cut off become zeros. Undoing the edges first would rebuild all the holes between those.
+fn unpad(b: &mut Builder, padded: Value, padding: &[Padding], shape: &[usize]) -> Value {
+    let mut start = Vec::new();
+    let mut kept = Vec::new();
+    let mut strides = Vec::new();
+    let mut cut_off = Vec::new();
+    for (dim, (pad, &size)) in padding.iter().zip(shape).enumerate() {
+        // Element `i` is at place `low + i * step`.
+        let step = pad.interior + 1;
+        let elements_before = |place: i64| ((place - pad.low).max(0) as usize).div_ceil(step);
+        let first = elements_before(0).min(size);
+        let end = elements_before(b.shape(padded)[dim] as i64).min(size);
+        start.push(if first < end { (pad.low + (first * step) as i64) as usize } else { 0 });
+        kept.push(end - first);
+        strides.push(if end - first > 1 { step } else { 1 });
+        cut_off.push(Padding::edges(first as i64, (size - end) as i64));
+    }
+    let elements = b.op(Op::Slice { start, shape: kept, strides }, &[padded]);
+    b.pad(elements, &cut_off, 0)
 }
 
 pub(super) fn concat(b: &mut Builder, dim: usize, step: &Step) -> Cotangents {

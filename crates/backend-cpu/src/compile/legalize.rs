@@ -7,6 +7,7 @@ use meshloom_ir::{
 
 pub(super) fn legalize(graph: &Graph) -> Result<Graph> {
     let graph = decompose(graph, &|_, first| first.dtype != DType::F64)?;
+    let graph = super::windows::gather_sparse_windows(&graph)?;
     let mut b = Builder::new();
     let inputs = b.inputs(graph.types(graph.inputs()));
     let outputs = inline(&mut b, &graph, &inputs)?;

@@ -6,12 +6,16 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use meshloom_backend::{Error, Result};
+
 use super::Draft;
-use crate::plan::{Place, Plan, Task};
+use crate::plan::{Output, Place, Plan, Task};
 use crate::view::Slot;
 
 /// Slots start on cache lines.
 const ALIGNMENT: usize = 64;
+/// Far more than any machine has, and so far below `usize::MAX` that adding a slot cannot wrap.
+const MAX_ARENA_BYTES: usize = 1 << 56;
 
 /// The first and last moments at which a slot is in use.
 #[derive(Clone, Copy)]
@@ -20,7 +24,7 @@ struct Life {
     end: usize,
 }
 
-pub(super) fn assign(draft: Draft) -> Plan {
+pub(super) fn assign(draft: Draft) -> Result<Plan> {
     let moments = moments(&draft.tasks);
     let mut lives = lives(&draft, &moments);
     let heads = chain_in_place(&draft, &moments, &mut lives);
@@ -47,25 +51,46 @@ pub(super) fn assign(draft: Draft) -> Plan {
         places[head] = Some(Place::Block(block));
         block
     };
-    let outputs = draft.outputs.iter().map(|&slot| block_of(slot)).collect();
+    let outputs = draft.outputs.iter().map(|&slot| Output { slot, block: block_of(slot) });
+    let mut outputs: Vec<_> = outputs.collect();
 
     let temporary = |&slot: &Slot| {
         heads[slot] == slot && places[slot].is_none() && lives[slot].start != usize::MAX
     };
     let temporaries: Vec<_> = (0..places.len()).filter(temporary).collect();
-    let arena_bytes = pack(&draft, &temporaries, &lives, &mut places);
+    let arena_bytes = pack(&draft, &temporaries, &lives, &mut places)?;
     let places: Vec<_> =
-        heads.iter().map(|&head| places[head].clone().unwrap_or(Place::Arena(0))).collect();
+        heads.iter().map(|&head| places[head].clone().unwrap_or(Place::Unused)).collect();
 
     let mut tasks = draft.tasks;
-    tasks.retain(|task| !task.is_copy() || heads[task.reads[0].slot] != heads[task.writes[0].slot]);
+    drop_copies_in_place(&mut tasks, &mut outputs, &heads);
     let written =
         tasks.iter().flat_map(|task| &task.writes).filter_map(|view| match places[view.slot] {
             Place::Block(block) if block < draft.arguments => Some(block),
             _ => None,
         });
     let overwritten = written.collect::<BTreeSet<_>>().into_iter().collect();
-    Plan { tasks, places, arena_bytes, overwritten, fresh, outputs }
+    let slot_bytes: Vec<_> = draft.slots.iter().map(|storage| storage.bytes).collect();
+    let arguments = slot_bytes[..draft.arguments].to_vec();
+    Ok(Plan { tasks, places, slot_bytes, arena_bytes, arguments, overwritten, fresh, outputs })
+}
+
+/// Drops each copy onto its own source. What used the copy uses the source's slot from then on.
+fn drop_copies_in_place(tasks: &mut Vec<Task>, outputs: &mut [Output], heads: &[Slot]) {
+    let mut renamed: Vec<Slot> = (0..heads.len()).collect();
+    tasks.retain_mut(|task| {
+        for view in task.reads.iter_mut().chain(&mut task.writes) {
+            view.slot = renamed[view.slot];
+        }
+        let in_place = task.is_copy() && heads[task.reads[0].slot] == heads[task.writes[0].slot];
+        if in_place {
+            renamed[task.writes[0].slot] = task.reads[0].slot;
+        }
+        !in_place
+    });
+    for output in outputs {
+        output.slot = renamed[output.slot];
+    }
 }
 
 /// When each task runs, from 1. A product and its epilogue run at once.
@@ -126,7 +151,12 @@ fn chain_in_place(draft: &Draft, moments: &[usize], lives: &mut [Life]) -> Vec<S
 }
 
 /// Places `slots` in the arena by best fit, in order of time, and returns its size.
-fn pack(draft: &Draft, slots: &[Slot], lives: &[Life], places: &mut [Option<Place>]) -> usize {
+fn pack(
+    draft: &Draft,
+    slots: &[Slot],
+    lives: &[Life],
+    places: &mut [Option<Place>],
+) -> Result<usize> {
     let ends = |&slot: &Slot| [(lives[slot].start, false, slot), (lives[slot].end, true, slot)];
     let mut events: Vec<_> = slots.iter().flat_map(ends).collect();
     events.sort_unstable();
@@ -137,8 +167,13 @@ fn pack(draft: &Draft, slots: &[Slot], lives: &[Life], places: &mut [Option<Plac
             Some(Place::Arena(offset)) => arena.release(offset, bytes),
             _ => places[slot] = Some(Place::Arena(arena.take(bytes))),
         }
+        if arena.size > MAX_ARENA_BYTES {
+            return Err(Error::Compile(format!(
+                "the program needs more than {MAX_ARENA_BYTES} bytes of working memory"
+            )));
+        }
     }
-    arena.size
+    Ok(arena.size)
 }
 
 #[derive(Default)]

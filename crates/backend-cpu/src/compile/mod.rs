@@ -6,6 +6,8 @@ mod lower;
 mod memory;
 mod schedule;
 mod tile;
+mod verify;
+mod windows;
 
 use meshloom_backend::{Error, Result};
 use meshloom_ir::Graph;
@@ -22,8 +24,9 @@ pub(crate) fn compile(graph: &Graph, aliases: &[(usize, usize)]) -> Result<Plan>
     fuse::producers_into_consumers(&mut draft);
     schedule::schedule(&mut draft);
     fuse::neighbours(&mut draft);
-    let mut plan = memory::assign(draft);
+    let mut plan = memory::assign(draft)?;
     tile::finish_loops(&mut plan);
+    verify::verify(&plan)?;
     Ok(plan)
 }
 
@@ -147,7 +150,7 @@ mod tests {
     #[test]
     fn weights_are_updated_in_place_and_gradients_do_not_pile_up() {
         for plan in [step(false), step(true)] {
-            assert_eq!(plan.outputs[..12], Vec::from_iter(0..12));
+            assert!(plan.outputs[..12].iter().map(|output| output.block).eq(0..12));
             assert!(plan.arena_bytes < 4 * WEIGHT_BYTES, "{} bytes", plan.arena_bytes);
         }
     }

@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 
+use meshloom_backend::Result;
 use meshloom_ir::DType;
 use meshloom_kernels::{Addend, Gemm, Matrix, MatrixMut};
 use smallvec::SmallVec;
 
-use super::loops::{Totals, Worker};
+use super::loops::Totals;
 use super::{Frame, Team};
 use crate::plan::Task;
 use crate::view::View;
@@ -22,7 +23,7 @@ pub(super) fn run(
     task: &Task,
     limited: bool,
     epilogue: Option<&Task>,
-) {
+) -> Result<()> {
     let (isa, c) = (team.isa, &task.writes[0]);
     let [ref batch @ .., m, n] = c.shape[..] else {
         unreachable!("products have rows and columns")
@@ -36,7 +37,7 @@ pub(super) fn run(
     let totals = Totals::default();
 
     let multiply = |part: usize, items: Range<usize>, rows: Range<usize>, cols: Range<usize>| {
-        let mut worker = epilogue.map(|(task, body)| Worker::new(isa, frame, task, body));
+        let mut worker = epilogue.and_then(|(task, body)| totals.worker(isa, frame, task, body));
         let streams = |view: &&View| {
             view.slot != c.slot
                 && view.dtype == DType::F32
@@ -70,7 +71,9 @@ pub(super) fn run(
                 }
             });
         }
-        worker.into_iter().for_each(|worker| totals.submit(part, worker));
+        if let Some(worker) = worker {
+            totals.submit(part, worker);
+        }
     };
 
     let cost = |products: usize| products.saturating_mul(depth).div_ceil(PRODUCTS_PER_ELEMENT);
@@ -87,8 +90,9 @@ pub(super) fn run(
         });
     }
     if let Some((task, body)) = epilogue {
-        totals.store(isa, frame, task, body);
+        totals.store(isa, frame, task, body)?;
     }
+    Ok(())
 }
 
 /// The last two dimensions of `view`, at one index of the others.

@@ -1,10 +1,13 @@
 //! Runs fused loops, a tile at a time, through the precompiled routines.
 
 use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 
 use bytemuck::cast_slice;
+use meshloom_backend::{Error, Result};
+use meshloom_ir::Reducer;
 use meshloom_kernels::{Isa, Routine, Words};
 use smallvec::{SmallVec, smallvec};
 
@@ -12,9 +15,10 @@ use super::patch::{Area, Tile, combine, identity, narrow};
 use super::{Address, Frame, Team};
 use crate::lock;
 use crate::plan::{Loop, Place, Step, TILE, Task};
+use crate::pool::out_of_memory;
 use crate::view::View;
 
-pub(super) fn run(team: &mut Team<'_>, frame: Frame<'_>, task: &Task, body: &Loop) {
+pub(super) fn run(team: &mut Team<'_>, frame: Frame<'_>, task: &Task, body: &Loop) -> Result<()> {
     let [ref outer @ .., rows, cols] = task.writes[0].shape[..] else {
         unreachable!("loops have rows and columns")
     };
@@ -22,7 +26,7 @@ pub(super) fn run(team: &mut Team<'_>, frame: Frame<'_>, task: &Task, body: &Loo
     let (down, across) = (rows.div_ceil(tile_rows), cols.div_ceil(tile_cols));
     let (isa, totals) = (team.isa, Totals::default());
     team.share(outer.iter().product::<usize>() * down * across, TILE, |part, tiles| {
-        let mut worker = Worker::new(isa, frame, task, body);
+        let Some(mut worker) = totals.worker(isa, frame, task, body) else { return };
         worker.streams = true;
         for tile in tiles {
             let (row, col) = (tile / across % down * tile_rows, tile % across * tile_cols);
@@ -31,7 +35,7 @@ pub(super) fn run(team: &mut Team<'_>, frame: Frame<'_>, task: &Task, body: &Loo
         }
         totals.submit(part, worker);
     });
-    totals.store(isa, frame, task, body);
+    totals.store(isa, frame, task, body)
 }
 
 fn tile_shape(body: &Loop, cols: usize) -> [usize; 2] {
@@ -41,42 +45,78 @@ fn tile_shape(body: &Loop, cols: usize) -> [usize; 2] {
 
 /// The reductions of each thread. They are combined in the threads' order, so runs repeat exactly.
 #[derive(Default)]
-pub(super) struct Totals(Mutex<Vec<(usize, Vec<Vec<f64>>)>>);
+pub(super) struct Totals {
+    /// By the thread's part in the loop; then for each reduction, its totals.
+    parts: Mutex<BTreeMap<usize, Vec<Vec<f64>>>>,
+    failure: OnceLock<Error>,
+}
 
 impl Totals {
+    /// A thread's worker. Without memory for its totals there is none, and the task will fail.
+    pub(super) fn worker<'a>(
+        &self,
+        isa: Isa,
+        frame: Frame<'a>,
+        task: &'a Task,
+        body: &'a Loop,
+    ) -> Option<Worker<'a>> {
+        Worker::new(isa, frame, task, body).map_err(|error| self.failure.set(error)).ok()
+    }
+
     pub(super) fn submit(&self, part: usize, worker: Worker<'_>) {
         REGISTERS.set(worker.registers);
         if !worker.totals.is_empty() {
-            lock(&self.0).push((part, worker.totals));
+            lock(&self.parts).insert(part, worker.totals);
         }
     }
 
-    pub(super) fn store(self, isa: Isa, frame: Frame<'_>, task: &Task, body: &Loop) {
-        let mut parts = lock(&self.0);
-        parts.sort_by_key(|(part, _)| *part);
-        let reductions = body
-            .stores
-            .iter()
-            .zip(&task.writes)
-            .filter_map(|(store, view)| Some((store.reducer?, view)));
-        for (index, (reducer, view)) in reductions.enumerate() {
+    pub(super) fn store(self, isa: Isa, frame: Frame<'_>, task: &Task, body: &Loop) -> Result<()> {
+        if let Some(error) = self.failure.into_inner() {
+            return Err(error);
+        }
+        let parts = lock(&self.parts);
+        for (index, (reducer, view)) in reductions(task, body).enumerate() {
             let total = |at: usize| {
-                let totals = parts.iter().map(|(_, totals)| totals[index][at]);
+                let totals = parts.values().map(|totals| totals[index][at]);
                 totals.fold(identity(reducer), |a, b| combine(reducer, a, b)) as f32
             };
-            let results: Vec<_> = (0..reduced_len(view)).map(total).collect();
-            let out = frame.write(view, 0..results.len() * view.dtype.bytes());
-            match narrow(view.dtype) {
-                Some(narrow) => narrow.narrow(isa, cast_slice(&results), out),
-                None => out.copy_from_slice(cast_slice(&results)),
+            let len = reduced_len(view);
+            let width = view.dtype.bytes();
+            for start in (0..len).step_by(TILE) {
+                let end = len.min(start + TILE);
+                let results: Vec<_> = (start..end).map(total).collect();
+                let out = frame.write(view, start * width..end * width);
+                match narrow(view.dtype) {
+                    Some(narrow) => narrow.narrow(isa, cast_slice(&results), out),
+                    None => out.copy_from_slice(cast_slice(&results)),
+                }
             }
         }
+        Ok(())
     }
+}
+
+/// The writes of a loop that are reductions.
+fn reductions<'a>(task: &'a Task, body: &'a Loop) -> impl Iterator<Item = (Reducer, &'a View)> {
+    body.stores.iter().zip(&task.writes).filter_map(|(store, view)| Some((store.reducer?, view)))
 }
 
 #[derive(Clone, Copy)]
 #[repr(C, align(64))]
 struct Register([u32; TILE]);
+
+impl Register {
+    /// The first `len` words of register `index`. Borrowing all registers instead would invalidate
+    /// the tiles that point into the others.
+    ///
+    /// # Safety
+    /// The register must exist, and no tile in it may be read afterwards but through the result.
+    unsafe fn borrow<'a>(registers: *mut Self, index: usize, len: usize) -> &'a mut [u32] {
+        // SAFETY: the caller's promise.
+        let register = unsafe { &mut *registers.add(index) };
+        &mut register.0[..len]
+    }
+}
 
 thread_local!(static REGISTERS: Cell<Vec<Register>> = const { Cell::new(Vec::new()) });
 
@@ -98,19 +138,23 @@ pub(super) struct Worker<'a> {
 }
 
 impl<'a> Worker<'a> {
-    pub(super) fn new(isa: Isa, frame: Frame<'a>, task: &'a Task, body: &'a Loop) -> Self {
+    fn new(isa: Isa, frame: Frame<'a>, task: &'a Task, body: &'a Loop) -> Result<Self> {
+        let mut totals = Vec::new();
+        for (reducer, view) in reductions(task, body) {
+            let len = reduced_len(view);
+            let mut start = Vec::new();
+            start.try_reserve_exact(len).map_err(|_| out_of_memory(len * size_of::<f64>()))?;
+            start.resize(len, identity(reducer));
+            totals.push(start);
+        }
         let mut registers = REGISTERS.take();
         let needed = body.registers.iter().max().map_or(0, |last| last + 2);
         if registers.len() < needed {
             registers.resize(needed, Register([0; TILE]));
         }
-        let totals = body.stores.iter().zip(&task.writes);
-        let totals = totals
-            .filter_map(|(store, view)| Some(vec![identity(store.reducer?); reduced_len(view)]))
-            .collect();
-        let (values, varying) =
-            (smallvec![Tile::All(0); body.steps.len()], (0..body.steps.len()).collect());
-        Self { isa, frame, task, body, registers, values, varying, totals, streams: false }
+        let values = smallvec![Tile::All(0); body.steps.len()];
+        let varying = (0..body.steps.len()).collect();
+        Ok(Self { isa, frame, task, body, registers, values, varying, totals, streams: false })
     }
 
     /// Runs on any rectangle of a loop that has two dimensions.
@@ -131,9 +175,10 @@ impl<'a> Worker<'a> {
 
     fn compute(&mut self, area: Area) {
         let Self { isa, frame, task, body, .. } = *self;
-        let (len, registers) = (area.len(), self.registers.as_mut_ptr());
+        let len = area.len();
+        let registers = self.registers.as_mut_ptr();
         // SAFETY: registers were counted for this loop, and a step's own is none of its operands'.
-        let register = |index: usize| unsafe { &mut (&mut (*registers.add(index)).0)[..len] };
+        let register = |index: usize| unsafe { Register::borrow(registers, index, len) };
         self.varying.retain(|&mut index| {
             let out = register(body.registers[index] + 1);
             let (value, varies) = match &body.steps[index] {
@@ -172,14 +217,23 @@ impl<'a> Worker<'a> {
     }
 
     fn store(&mut self, area: Area) {
-        let (isa, len, mut totals) = (self.isa, area.len(), self.totals.iter_mut());
+        let len = area.len();
+        let registers = self.registers.as_mut_ptr();
+        // SAFETY: no value lives in the staging register, or in that of a value without a tile.
+        let register = |index: usize| unsafe { Register::borrow(registers, index, len) };
+        let mut totals = self.totals.iter_mut();
         for (store, view) in self.body.stores.iter().zip(&self.task.writes) {
-            let (staging, own) = self.registers.split_at_mut(1);
-            let value = match self.values[store.value].words(len) {
+            let tile = self.values[store.value];
+            let target = area.of(view, self.frame.address(view), view.dtype.bytes());
+            // A cast in place that keeps the bits must not write what it has borrowed to read.
+            if store.reducer.is_none() && target.holds(tile) {
+                continue;
+            }
+            let value = match tile.words(len) {
                 Words::Each(words) => words,
                 all => {
-                    let out = &mut own[self.body.registers[store.value]].0[..len];
-                    Routine::Copy.apply(isa, &[all], out);
+                    let out = register(self.body.registers[store.value] + 1);
+                    Routine::Copy.apply(self.isa, &[all], out);
                     out
                 }
             };
@@ -187,12 +241,9 @@ impl<'a> Worker<'a> {
                 Some((reducer, totals)) => {
                     let totals =
                         area.of(view, Address(totals.as_mut_ptr().cast()), size_of::<f64>());
-                    totals.reduce(isa, reducer, cast_slice(value));
+                    totals.reduce(self.isa, reducer, cast_slice(value));
                 }
-                None => {
-                    let patch = area.of(view, self.frame.address(view), view.dtype.bytes());
-                    patch.store(isa, view.dtype, value, &mut staging[0].0[..len]);
-                }
+                None => target.store(self.isa, view.dtype, value, register(0)),
             }
         }
     }

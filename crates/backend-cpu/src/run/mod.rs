@@ -1,8 +1,9 @@
 //! Runs a plan on one device.
 //!
-//! Kernels turn views into pointers, and all rely on the same facts. Lowering keeps each view
-//! inside its slot. Memory planning keeps a task's writes apart from its reads, except as
-//! [`Task::overwritable`] allows. Threads of a team write to disjoint parts.
+//! Kernels turn views into pointers, and all rely on the same facts, which `compile::verify` has
+//! checked. Each view is inside its slot, with the layout that its kernel assumes. A task's writes
+//! are apart from its reads, except as [`Task::overwritable`] allows. It is left to each kernel to
+//! give its threads disjoint parts to write.
 
 mod attention;
 mod collective;
@@ -19,7 +20,7 @@ mod strided;
 use std::ops::Range;
 use std::sync::Arc;
 
-use meshloom_backend::Result;
+use meshloom_backend::{Error, Result};
 use meshloom_kernels::Isa;
 use meshloom_mesh::Device;
 
@@ -48,6 +49,9 @@ impl Machine<'_> {
         mut blocks: Vec<Arc<Block>>,
         arena: *mut u8,
     ) -> Result<Vec<Arc<Block>>> {
+        if !blocks.iter().map(|block| block.len()).eq(plan.arguments.iter().copied()) {
+            return Err(Error::Argument("the arguments are not of the program's sizes".into()));
+        }
         for &argument in &plan.overwritten {
             if Arc::get_mut(&mut blocks[argument]).is_none() {
                 blocks[argument] = Arc::new(self.pool.copy_of(blocks[argument].bytes())?);
@@ -66,18 +70,18 @@ impl Machine<'_> {
             let epilogue = task.has_epilogue().then(|| tasks.next());
             self.task(frame, task, epilogue.flatten())?;
         }
-        Ok(plan.outputs.iter().map(|&block| blocks[block].clone()).collect())
+        Ok(plan.outputs.iter().map(|output| blocks[output.block].clone()).collect())
     }
 
     fn task(&mut self, frame: Frame<'_>, task: &Task, epilogue: Option<&Task>) -> Result<()> {
         let team = &mut self.team;
         match &task.kernel {
-            Kernel::Loop(body) => loops::run(team, frame, task, body),
+            Kernel::Loop(body) => loops::run(team, frame, task, body)?,
             Kernel::Copy => {
                 let (from, to) = (&task.reads[0], &task.writes[0]);
                 strided::Walk::new(from, to).copy(frame.address(from), frame.address(to));
             }
-            Kernel::Dot { limited, .. } => dot::run(team, frame, task, *limited, epilogue),
+            Kernel::Dot { limited, .. } => dot::run(team, frame, task, *limited, epilogue)?,
             Kernel::Attention { scale } => attention::forward(team, frame, task, *scale),
             Kernel::AttentionBackward { scale } => attention::backward(team, frame, task, *scale),
             Kernel::Norm { epsilon } => rows::norm(team, frame, task, *epsilon),
@@ -170,7 +174,7 @@ impl<'a> Frame<'a> {
             Place::Arena(offset) => self.arena.0.wrapping_add(*offset),
             Place::Block(block) => self.blocks[*block].address(),
             Place::Constant(data) => data.bytes().as_ptr().cast_mut(),
-            Place::Counter => std::ptr::null_mut(),
+            Place::Counter | Place::Unused => std::ptr::null_mut(),
         };
         Address(start).step(view.offset, view.dtype.bytes())
     }

@@ -71,6 +71,11 @@ impl Patch {
         (cols == 1 || self.strides[1] == 1) && (rows == 1 || self.strides[0] == cols as isize)
     }
 
+    /// Whether `tile` is this very memory, as it is after a load that did not need to copy.
+    pub(super) fn holds(self, tile: Tile) -> bool {
+        matches!(tile, Tile::At(start) if start == self.start.cast())
+    }
+
     /// A dense patch of the same shape.
     fn packed_at(self, start: *const u32) -> Self {
         Self {
@@ -176,8 +181,11 @@ impl Patch {
             from = self.packed_at(staging.as_ptr());
         }
         if self.is_dense() {
-            // SAFETY: both are dense runs of this length. They may be the same run.
-            unsafe { std::ptr::copy(from.start.0, self.start.0, words.len() * self.width) };
+            // SAFETY: both are dense runs of this length. They could only overlap by being the
+            // same run, which the caller does not store.
+            unsafe {
+                self.start.0.copy_from_nonoverlapping(from.start.0, words.len() * self.width)
+            };
         } else {
             from.copy_to(isa, self);
         }

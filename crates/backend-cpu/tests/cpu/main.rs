@@ -1,5 +1,6 @@
 //! The CPU backend against the interpreter.
 
+mod limits;
 mod random;
 
 use std::sync::Arc;

@@ -58,10 +58,10 @@ impl Lowering<'_> {
         kernel: &View,
         window: &[WindowDim],
         ty: &Type,
-    ) -> View {
+    ) -> Option<View> {
         let spatial = window.len();
         let (group, channel) = (spatial + 1, spatial + 2);
-        let patches = self.windows(x, 1, window, Scalar::Int(0));
+        let patches = self.windows(x, 1, window, Scalar::Int(0))?;
         // [N, S'.., G, K.., C], so that a patch's elements are in the kernel's order.
         let order: Vec<_> =
             (0..channel).chain(channel + 1..patches.rank()).chain([channel]).collect();
@@ -73,7 +73,7 @@ impl Lowering<'_> {
         let out = self.fresh(ty);
         let groups_first: Vec<_> = [group].into_iter().chain(0..group).chain([channel]).collect();
         self.dot(&patches.permuted(&order), kernel, &dims, None, &out.permuted(&groups_first));
-        out
+        Some(out)
     }
 
     /// `view` as `[batch.., rows, cols]`, copied if its strides cannot say that.

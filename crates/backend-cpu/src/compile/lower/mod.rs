@@ -7,13 +7,14 @@ mod pointwise;
 use meshloom_backend::{Error, Result};
 use meshloom_ir::{Composite, DType, Graph, Node, Op, Reducer, Type, Value};
 
+pub(super) use self::pointwise::fits_word;
 use super::{Draft, Storage, compile};
 use crate::plan::{Kernel, Place, Plan, Task};
 use crate::view::{Slot, View};
 
 pub(super) fn lower(graph: &Graph, aliases: &[(usize, usize)]) -> Result<Draft> {
     let (transposes, views) = (sole_transposes(graph), vec![None; graph.value_count()]);
-    let mut l = Lowering { draft: Draft::default(), graph, transposes, views };
+    let mut l = Lowering { draft: Draft::default(), graph, transposes, views, too_large: None };
     for (index, &input) in graph.inputs().iter().enumerate() {
         l.views[input.index()] = Some(l.placed(graph.ty(input), Some(Place::Block(index))));
     }
@@ -22,6 +23,13 @@ pub(super) fn lower(graph: &Graph, aliases: &[(usize, usize)]) -> Result<Draft> 
         let operands: Vec<_> = node.operands.iter().map(|&value| l.view(value)).collect();
         for (value, result) in node.results.iter().zip(l.node(node, &operands)?) {
             l.views[value.index()] = Some(result);
+        }
+        if let Some(ty) = l.too_large {
+            let name = node.op.name();
+            return Err(Error::Compile(format!(
+                "`{name}` at {} would work on {ty}, which has more elements than the limit of 2^48",
+                node.origin.source
+            )));
         }
     }
     for &output in graph.outputs() {
@@ -42,6 +50,8 @@ struct Lowering<'a> {
     /// For each value whose only reader is a transpose, that permutation.
     transposes: Vec<Option<&'a [usize]>>,
     views: Vec<Option<View>>,
+    /// The first type past the limit that lowering has made. It ends lowering after its node.
+    too_large: Option<Type>,
 }
 
 fn sole_transposes(graph: &Graph) -> Vec<Option<&[usize]>> {
@@ -119,7 +129,7 @@ impl Lowering<'_> {
                 }
                 Some(out)
             }
-            Op::Conv { window, .. } if is_f32 => Some(self.conv(&x[0], &x[1], window, ty)),
+            Op::Conv { window, .. } if is_f32 => self.conv(&x[0], &x[1], window, ty),
             Op::DynamicUpdate => Some(self.update(Kernel::DynamicUpdate, x)),
             Op::Scatter { dims, combine } => {
                 let add = is_f32 && *combine == Some(Reducer::Sum);
@@ -170,7 +180,19 @@ impl Lowering<'_> {
         self.draft.tasks.push(Task { kernel, reads, writes });
     }
 
+    /// Whether a tensor or view of this type is within the limit, so that no arithmetic on its
+    /// sizes and strides can overflow. If not, the node that made it fails.
+    fn fits(&mut self, ty: &Type) -> bool {
+        let elements = ty.shape.iter().fold(1usize, |count, &size| count.saturating_mul(size));
+        if elements > Type::MAX_ELEMENTS {
+            self.too_large.get_or_insert_with(|| ty.clone());
+        }
+        elements <= Type::MAX_ELEMENTS
+    }
+
     fn placed(&mut self, ty: &Type, place: Option<Place>) -> View {
+        // The plan will be dropped, so any view of that rank will do.
+        let ty = if self.fits(ty) { ty } else { &ty.with_shape(vec![1; ty.rank()]) };
         self.draft.slots.push(Storage { bytes: ty.bytes(), place, ..Storage::default() });
         View::dense(self.draft.slots.len() - 1, ty.dtype, &ty.shape)
     }

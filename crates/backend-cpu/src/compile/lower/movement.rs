@@ -50,26 +50,37 @@ impl Lowering<'_> {
     }
 
     /// `x` with a window along the dimensions from `first` on: those count the windows, and one
-    /// more dimension for each, at the end, goes over a window's elements.
+    /// more dimension for each, at the end, goes over a window's elements. None if that is too large.
     pub(super) fn windows(
         &mut self,
         x: &View,
         first: usize,
         window: &[WindowDim],
         fill: Scalar,
-    ) -> View {
+    ) -> Option<View> {
         let mut padding = vec![Padding::default(); x.rank()];
-        padding[first..].iter_mut().zip(window).for_each(|(pad, window)| *pad = window.padding);
+        let mut padded_shape = x.shape.to_vec();
+        let mut shape = x.shape.to_vec();
+        for (dim, window) in (first..).zip(window) {
+            padding[dim] = window.padding;
+            padded_shape[dim] = window.padding.padded(x.shape[dim]).max(0) as usize;
+            shape[dim] = window.count(x.shape[dim]);
+            shape.push(window.size);
+        }
+        if !self.fits(&Type::new(x.dtype, padded_shape)) || !self.fits(&Type::new(x.dtype, &*shape))
+        {
+            return None;
+        }
         let fill = Place::Constant(Literal::scalar(x.dtype, fill));
         let fill = self.placed(&Type::scalar(x.dtype), Some(fill));
         let padded = self.pad(x, &fill, &padding);
-        let mut dims: Vec<_> = (0..x.rank()).map(|dim| padded.dim(dim)).collect();
+        let mut strides = padded.strides.clone();
         for (dim, window) in (first..).zip(window) {
-            let stride = padded.strides[dim];
-            dims[dim] = (window.count(x.shape[dim]), stride * window.stride as isize);
-            dims.push((window.size, stride * window.dilation as isize));
+            // A step that is never taken may be any length. Its dimension has size 1, and stride 0.
+            strides[dim] = padded.strides[dim].saturating_mul(window.stride as isize);
+            strides.push(padded.strides[dim].saturating_mul(window.dilation as isize));
         }
-        padded.with_dims(dims)
+        Some(padded.with_dims(shape.into_iter().zip(strides)))
     }
 
     fn pad(&mut self, x: &View, fill: &View, padding: &[Padding]) -> View {

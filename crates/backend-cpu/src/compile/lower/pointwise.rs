@@ -10,7 +10,7 @@ use crate::plan::{Kernel, Loop, Step, Store};
 use crate::view::View;
 
 /// Whether loops can hold elements of this type.
-pub(super) fn fits_word(dtype: DType) -> bool {
+pub(crate) fn fits_word(dtype: DType) -> bool {
     matches!(dtype, DType::Bool | DType::I32 | DType::U32) || is_float(dtype)
 }
 
@@ -77,7 +77,7 @@ impl Lowering<'_> {
             return None;
         }
         let rank = x.rank();
-        let windows = self.windows(x, 0, window, reducer.identity(x.dtype));
+        let windows = self.windows(x, 0, window, reducer.identity(x.dtype))?;
         // With the taps outermost, the inner loops run along the result.
         let taps_first = windows.permuted(&(rank..2 * rank).chain(0..rank).collect::<Vec<_>>());
         self.reduce(&taps_first, &(0..rank).collect::<Vec<_>>(), reducer, ty)

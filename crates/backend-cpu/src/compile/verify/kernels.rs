@@ -1,0 +1,208 @@
+//! Each task's views have the types and layouts that its kernel assumes.
+
+use meshloom_ir::{Composite, DType, Op, Real, Reducer, Source, Type, infer};
+
+use super::{Checked, require};
+use crate::compile::lower::fits_word;
+use crate::plan::{Kernel, Loop, Place, Plan, Step, TILE, Task};
+use crate::view::View;
+
+/// Checks `task`, which `next` follows. Its views are known to lie within their slots.
+pub(super) fn check(plan: &Plan, task: &Task, next: Option<&Task>) -> Checked {
+    require!(!task.writes.is_empty(), "it writes nothing");
+    let is_counter = |view: &View| matches!(plan.places[view.slot], Place::Counter);
+    let is_loop = task.as_loop().is_some();
+    require!(is_loop || !task.reads.iter().any(is_counter), "only a loop can read a counter");
+    match &task.kernel {
+        Kernel::Loop(body) => check_loop(task, body),
+        Kernel::Copy => {
+            let ([from], [to]) = (&task.reads[..], &task.writes[..]) else {
+                return Err("a copy has one source and one target".into());
+            };
+            require!(from.ty() == to.ty() && is_one_to_one(to), "{from:?} cannot go to {to:?}");
+            Ok(())
+        }
+        Kernel::Dot { epilogue, limited } => {
+            check_dot(task, *limited)?;
+            let fits = |next: &Task| {
+                next.as_loop().is_some()
+                    && next.views().all(|view| view.shape == task.writes[0].shape)
+            };
+            require!(!epilogue || next.is_some_and(fits), "its epilogue is no loop over it");
+            Ok(())
+        }
+        Kernel::Attention { scale } => {
+            let op = Composite::Attention { scale: Real((*scale).into()) };
+            check_attention(task, op)
+        }
+        Kernel::AttentionBackward { scale } => {
+            let op = Composite::AttentionBackward { scale: Real((*scale).into()) };
+            check_attention(task, op)
+        }
+        Kernel::DynamicSlice => {
+            check_dense(task.views().skip(1))?;
+            check_types(&Op::DynamicSlice(task.writes[0].shape.to_vec()), &task.reads, task)
+        }
+        Kernel::DynamicUpdate => check_update(&Op::DynamicUpdate, task),
+        Kernel::Scatter { dims, add } => {
+            require!(!add || task.writes[0].dtype == DType::F32, "a scatter adds only f32");
+            let combine = add.then_some(Reducer::Sum);
+            check_update(&Op::Scatter { dims: dims.clone(), combine }, task)
+        }
+        Kernel::Gather(dims) => {
+            check_dense(task.views())?;
+            check_types(&Op::Gather(dims.clone()), &task.reads, task)
+        }
+        Kernel::Collective { axes, kind } => {
+            check_dense(task.views())?;
+            let op = Op::Collective { axes: axes.clone(), kind: kind.clone() };
+            check_types(&op, &task.reads, task)
+        }
+        Kernel::While(plans) => check_nested(task, &task.reads, &plans[..]),
+        Kernel::Case(plans) => check_nested(task, &task.reads[1..], plans),
+        // These take each view as one slice, and index it with bounds checks.
+        Kernel::Norm { .. }
+        | Kernel::NormBackward { .. }
+        | Kernel::CrossEntropy
+        | Kernel::CrossEntropyBackward
+        | Kernel::AxisIndex(_)
+        | Kernel::Interpret { .. } => check_dense(task.views()),
+    }
+}
+
+fn check_loop(task: &Task, body: &Loop) -> Checked {
+    let shape = &task.writes[0].shape;
+    require!(shape.len() >= 2 && !shape.contains(&0), "a loop needs rows and columns");
+    require!((1..=TILE).contains(&body.max_cols), "a tile has {} columns", body.max_cols);
+    for view in task.views() {
+        require!(view.shape == *shape && fits_word(view.dtype), "a loop cannot hold {view:?}");
+    }
+    require!(body.stores.len() == task.writes.len(), "a write has no store");
+    for (store, view) in body.stores.iter().zip(&task.writes) {
+        let distinct =
+            if store.reducer.is_some() { repeats_dense(view) } else { is_one_to_one(view) };
+        require!(distinct, "a loop cannot write {view:?}");
+    }
+
+    require!(body.registers.len() == body.steps.len(), "a step has no register");
+    let mut holders = vec![None; body.registers.iter().max().map_or(0, |last| last + 1)];
+    let is_held = |holders: &[Option<usize>], value: usize| {
+        body.registers.get(value).is_some_and(|&register| holders[register] == Some(value))
+    };
+    for (index, step) in body.steps.iter().enumerate() {
+        // The result takes its register first, since it must not share one with an operand.
+        holders[body.registers[index]] = Some(index);
+        let has_operands = match step {
+            Step::Load(read) => *read < task.reads.len(),
+            Step::Word(_) => true,
+            Step::Apply(_, values) => values.iter().all(|&x| x < index && is_held(&holders, x)),
+        };
+        require!(has_operands, "step {index} lacks an operand");
+    }
+    let stored = body.stores.iter().all(|store| is_held(&holders, store.value));
+    require!(stored, "a value is overwritten before it is stored");
+    Ok(())
+}
+
+fn check_dot(task: &Task, limited: bool) -> Checked {
+    let ([a, b, rest @ ..], [c]) = (&task.reads[..], &task.writes[..]) else {
+        return Err("a product has two factors and one result".into());
+    };
+    let Some((limit, addend)) = rest.split_at_checked(usize::from(limited)) else {
+        return Err("a product lacks its limit".into());
+    };
+    check_dense(limit)?;
+    let (&[ref batch @ .., m, n], Some(&k)) = (&c.shape[..], a.shape.last()) else {
+        return Err("a product has rows and columns".into());
+    };
+    let is_matrices = |view: &View, rows: usize, cols: usize| {
+        view.dtype == DType::F32
+            && view.runs_forward()
+            && view.shape[..] == [batch, &[rows, cols]].concat()
+    };
+    require!(is_matrices(a, m, k) && is_matrices(b, k, n), "{a:?} by {b:?} is not {c:?}");
+    for view in addend.iter().chain([c]) {
+        require!(
+            is_matrices(view, m, n) && view.has_dense_rows(),
+            "a product cannot sum in {view:?}"
+        );
+    }
+    require!(is_one_to_one(c), "a product cannot write {c:?}");
+    Ok(())
+}
+
+fn check_attention(task: &Task, op: Composite) -> Checked {
+    for view in &task.reads {
+        require!(view.has_dense_rows(), "attention cannot read {view:?}");
+    }
+    require!(task.reads[0].dtype == DType::F32, "attention takes f32");
+    check_dense(&task.writes)?;
+    check_types(&Op::Composite(op), &task.reads, task)
+}
+
+/// A task whose result already holds the op's first operand.
+fn check_update(op: &Op, task: &Task) -> Checked {
+    check_dense(task.views())?;
+    check_types(op, &[&task.writes[..], &task.reads].concat(), task)
+}
+
+/// A task that runs `plans` on copies of `arguments`, with its last write as their arena.
+fn check_nested(task: &Task, arguments: &[View], plans: &[Plan]) -> Checked {
+    check_dense(task.views())?;
+    let arena = &task.writes[task.writes.len() - 1];
+    for plan in plans {
+        require!(arena.offset == 0 && plan.arena_bytes <= arena.bytes(), "an arena is too small");
+        let sizes_agree = arguments.iter().map(View::bytes).eq(plan.arguments.iter().copied());
+        require!(sizes_agree, "a region takes other arguments");
+    }
+    Ok(())
+}
+
+/// The task's writes are what `op` gives for these operands.
+fn check_types(op: &Op, operands: &[View], task: &Task) -> Checked {
+    let operands: Vec<Type> = operands.iter().map(View::ty).collect();
+    let results = infer(op, &Vec::from_iter(&operands), &[], &Source::default())
+        .map_err(|error| error.to_string())?;
+    require!(task.writes.iter().map(View::ty).eq(results), "its results have other types");
+    Ok(())
+}
+
+fn check_dense<'a>(views: impl IntoIterator<Item = &'a View>) -> Checked {
+    for view in views {
+        require!(view.is_dense(), "{view:?} is not dense");
+    }
+    Ok(())
+}
+
+/// The stride and size of each dimension along which a view moves, finest first.
+fn steps(view: &View) -> Vec<(isize, usize)> {
+    let dims = view.strides.iter().zip(&view.shape).filter(|(_, size)| **size > 1);
+    let mut steps: Vec<_> = dims.map(|(&stride, &size)| (stride, size)).collect();
+    steps.sort_unstable_by_key(|(stride, _)| stride.abs());
+    steps
+}
+
+/// Whether no two indices share an element, so that threads may write different parts of it.
+fn is_one_to_one(view: &View) -> bool {
+    // Each dimension must step past all that the finer ones cover.
+    let mut covered = 0;
+    for (stride, size) in steps(view) {
+        if stride.unsigned_abs() <= covered {
+            return false;
+        }
+        covered += stride.unsigned_abs() * (size - 1);
+    }
+    true
+}
+
+/// Whether a view repeats a tensor without gaps, as a reduction's result must.
+fn repeats_dense(view: &View) -> bool {
+    let mut elements = 1;
+    for (stride, size) in steps(view).into_iter().filter(|(stride, _)| *stride != 0) {
+        if stride != elements {
+            return false;
+        }
+        elements *= size as isize;
+    }
+    true
+}
