@@ -22,15 +22,18 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         shell::run(&mut cargo("install --locked --debug cargo-nextest"))?;
     }
     let fetched = plugins::run(&plugins::Args { all: args.all });
-    let expects_plugins = fetched.is_ok();
+    let has_plugin = fetched.is_ok();
     match fetched {
         Err(error) if !args.all => eprintln!("The tests of `xla-cpu` will be skipped: {error:#}"),
         fetched => fetched?,
     }
     let (features, ignored) = if args.all { ("--all-features", "all") } else { ("", "default") };
-    let expectation = expects_plugins.then_some(("MESHLOOM_EXPECT_PLUGINS", "1"));
     let tests = format!("nextest run --workspace {features} --run-ignored {ignored}");
-    shell::run(cargo(&tests).args(&args.nextest).envs(expectation))?;
+    shell::run(cargo(&tests).args(&args.nextest))?;
+    // These are marked as ignored, so that a run without the plugin shows them as skipped.
+    if has_plugin && !args.all && args.nextest.is_empty() {
+        shell::run(&mut cargo("nextest run --workspace --run-ignored only xla_cpu_"))?;
+    }
     if args.nextest.is_empty() {
         shell::run(&mut cargo(&format!("test --doc --workspace {features}")))?;
     }

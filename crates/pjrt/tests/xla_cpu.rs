@@ -1,33 +1,27 @@
 //! The executor on XLA's CPU plugin, which `cargo xtask test` fetches.
 
-use meshloom_backend::{Client, ClientOptions, Error, Program, conformance, connect};
+use meshloom_backend::{Client, ClientOptions, Program, conformance, connect};
 use meshloom_ir::{Builder, Collective, DType, Literal, Op, Reducer, Type};
 use meshloom_mesh::Axis;
 use meshloom_pjrt::Plugin;
 
-/// None if the plugin is missing, unless `cargo xtask test` has promised that it is there.
-fn client() -> Option<Box<dyn Client>> {
-    match connect("xla-cpu", &ClientOptions::default()) {
-        Err(error @ Error::NoDevice { .. })
-            if std::env::var_os("MESHLOOM_EXPECT_PLUGINS").is_none() =>
-        {
-            eprintln!("skipped: {error}");
-            None
-        }
-        started => Some(started.unwrap()),
-    }
+fn client() -> Box<dyn Client> {
+    connect("xla-cpu", &ClientOptions::default()).unwrap()
 }
 
 #[test]
-fn conforms() {
-    let Some(client) = client() else { return };
+#[ignore = "needs XLA's CPU plugin, which `cargo xtask test` fetches"]
+fn xla_cpu_conforms() {
+    let client = client();
     let report = conformance::run(&*client);
     assert!(report.failed.is_empty() && report.skipped.is_empty(), "{report}");
 }
 
 #[test]
-fn an_executable_survives_serialization_and_damage_is_an_error() {
-    let (Some(first), Some(second)) = (client(), client()) else { return };
+#[ignore = "needs XLA's CPU plugin, which `cargo xtask test` fetches"]
+fn xla_cpu_restores_a_serialized_executable_and_damage_is_an_error() {
+    let first = client();
+    let second = client();
     let mut b = Builder::new();
     let x = b.input(Type::scalar(DType::F32));
     let sum = b.op(

@@ -1,6 +1,9 @@
 //! The environment in which plugins are loaded.
 
+use std::ffi::{CStr, CString, c_char};
 use std::path::Path;
+use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::{Mutex, PoisonError};
 
 /// Whether this machine has a TPU, going by its PCI devices alone.
 pub fn has_tpu() -> bool {
@@ -15,34 +18,118 @@ pub fn has_tpu() -> bool {
     })
 }
 
+/// A variable, and its value or that it must be unset.
+struct Setting {
+    name: &'static str,
+    value: Option<&'static str>,
+}
+
+/// The answers for which libtpu would otherwise ask a cloud metadata server.
+const WITHOUT_A_TPU: [Setting; 7] = [
+    Setting { name: "TPU_SKIP_MDS_QUERY", value: Some("1") },
+    Setting { name: "TPU_WORKER_HOSTNAMES", value: Some("localhost") },
+    Setting { name: "TPU_WORKER_ID", value: Some("0") },
+    Setting { name: "TPU_ACCELERATOR_TYPE", value: Some("v5litepod-4") },
+    Setting { name: "ENABLE_RUNTIME_UPTIME_TELEMETRY", value: None },
+    Setting { name: "ALLOW_MULTIPLE_LIBTPU_LOAD", value: Some("1") },
+    Setting { name: "TPU_LOG_DIR", value: Some("disabled") },
+];
+
+const QUIET: Setting = Setting { name: "TF_CPP_MIN_LOG_LEVEL", value: Some("2") };
+
 /// Sets the variables that plugins read, which have no other way in.
 ///
-/// Unless told about its host, libtpu asks a cloud metadata server. Any path may turn out to be
-/// libtpu, so on a machine without a TPU every plugin is loaded with those answers given.
+/// Any path may turn out to be libtpu, so on a machine without a TPU every plugin is loaded with
+/// its questions answered.
 pub(super) fn prepare() {
-    let is_unset = |(name, _): &(&str, _)| std::env::var_os(name).is_none();
-    let quiet = [("TF_CPP_MIN_LOG_LEVEL", Some("2"))].into_iter().filter(is_unset);
-    let offline = [
-        ("TPU_SKIP_MDS_QUERY", Some("1")),
-        ("TPU_WORKER_HOSTNAMES", Some("localhost")),
-        ("TPU_WORKER_ID", Some("0")),
-        ("TPU_ACCELERATOR_TYPE", Some("v5litepod-4")),
-        ("ENABLE_RUNTIME_UPTIME_TELEMETRY", None),
-        ("ALLOW_MULTIPLE_LIBTPU_LOAD", Some("1")),
-        ("TPU_LOG_DIR", Some("disabled")),
-    ];
-    let on_tpu_host = has_tpu();
-    for (name, value) in quiet.chain(offline.into_iter().filter(|_| !on_tpu_host)) {
-        if std::env::var(name).ok().as_deref() == value {
-            continue;
+    let mut settings = Vec::new();
+    if std::env::var_os(QUIET.name).is_none() {
+        settings.push(QUIET);
+    }
+    if !has_tpu() {
+        settings.extend(WITHOUT_A_TPU);
+    }
+    settings.retain(|setting| std::env::var(setting.name).ok().as_deref() != setting.value);
+    if !settings.is_empty() {
+        publish(&settings);
+    }
+}
+
+unsafe extern "C" {
+    /// The process's environment: a list of `NAME=value` strings that ends in null.
+    static mut environ: *mut *mut c_char;
+}
+
+/// Changes the environment while other threads may be reading it.
+///
+/// `setenv` and `unsetenv`, and so [`std::env::set_var`], move or free the list under a thread
+/// that is in `getenv`. This builds a new list instead, and points `environ` to it in one store,
+/// which POSIX allows. Neither list is changed or freed, so a reader sees one of the two, whole.
+fn publish(settings: &[Setting]) {
+    static WRITER: Mutex<()> = Mutex::new(());
+    let _only_writer = WRITER.lock().unwrap_or_else(PoisonError::into_inner);
+    // SAFETY: `environ` is an aligned pointer that lives as long as the process.
+    let list = unsafe { AtomicPtr::from_ptr(&raw mut environ) };
+
+    // SAFETY: it is the environment. Whoever changes that by other means must already keep all
+    // threads from reading it meanwhile, and this is such a read.
+    let mut entries = unsafe { entries_of(list.load(Ordering::Acquire)) };
+    for Setting { name, value } in settings {
+        let prefix = format!("{name}=");
+        // SAFETY: each entry is a C string, as above.
+        let text = |entry: *mut c_char| unsafe { CStr::from_ptr(entry) }.to_bytes();
+        entries.retain(|&entry| !text(entry).starts_with(prefix.as_bytes()));
+        if let Some(value) = value {
+            let entry = CString::new(prefix + value).expect("no setting holds a zero byte");
+            entries.push(entry.into_raw());
         }
-        // SAFETY: Rust's own readers take a lock. That leaves C code on other threads, which
-        // `Plugin::load` rules out in its documentation; later loads find nothing to change.
-        unsafe {
-            match value {
-                Some(value) => std::env::set_var(name, value),
-                None => std::env::remove_var(name),
-            }
+    }
+    entries.push(std::ptr::null_mut());
+    list.store(entries.leak().as_mut_ptr(), Ordering::Release);
+}
+
+/// The entries of an environment's list.
+///
+/// # Safety
+/// `list` must be null or end in null, and must not change during the call.
+unsafe fn entries_of(list: *mut *mut c_char) -> Vec<*mut c_char> {
+    let mut entries = Vec::new();
+    // SAFETY: the caller's promise; the walk stops at the null.
+    unsafe {
+        while !list.is_null() && !list.add(entries.len()).read().is_null() {
+            entries.push(list.add(entries.len()).read());
         }
+    }
+    entries
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reader_that_holds_the_old_list_finds_it_unchanged() {
+        publish(&[
+            Setting { name: "MESHLOOM_TEST_GONE", value: Some("a") },
+            Setting { name: "MESHLOOM_TEST_CHANGED", value: Some("b") },
+            Setting { name: "MESHLOOM_TEST_CHANGED_NOT", value: Some("c") },
+        ]);
+        // SAFETY: no other test of this crate changes the environment.
+        let held = unsafe { environ };
+        // SAFETY: as above, and that the list stays valid is what this test is about.
+        let texts = || unsafe {
+            let entries = entries_of(held).into_iter();
+            entries.map(|entry| CStr::from_ptr(entry).to_owned()).collect::<Vec<_>>()
+        };
+        let before = texts();
+
+        publish(&[
+            Setting { name: "MESHLOOM_TEST_GONE", value: None },
+            Setting { name: "MESHLOOM_TEST_CHANGED", value: Some("d") },
+        ]);
+        assert_eq!(texts(), before);
+        assert_eq!(std::env::var_os("MESHLOOM_TEST_GONE"), None);
+        assert_eq!(std::env::var("MESHLOOM_TEST_CHANGED").unwrap(), "d");
+        assert_eq!(std::env::var("MESHLOOM_TEST_CHANGED_NOT").unwrap(), "c");
     }
 }

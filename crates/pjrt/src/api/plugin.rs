@@ -22,8 +22,8 @@ pub struct Plugin {
 impl Plugin {
     /// Loads the library at `path`, which runs its code.
     ///
-    /// The first call sets environment variables for the plugin. Make it before starting threads
-    /// on which C code reads the environment.
+    /// The first call sets environment variables for the plugin, in a way that other threads may
+    /// read the environment meanwhile.
     pub fn load(path: &Path) -> Result<Self> {
         static LOADED: Mutex<Vec<(PathBuf, Plugin)>> = Mutex::new(Vec::new());
         let failed = |reason: String| Error::Load { path: path.into(), reason };
