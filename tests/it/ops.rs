@@ -122,3 +122,11 @@ fn every_family_and_its_gradient_survive_uneven_splits_beside_an_idle_axis() {
         });
     }
 }
+
+#[test]
+fn a_pool_with_a_huge_stride_and_padding_needs_no_memory_for_them() {
+    // The windows are at -(2^30 - 1) and at 2^30, so both hold only padding.
+    let pooled = Tensor::ones([1, 2, 2, 1]).max_pool(1, i32::MAX as usize, (1 << 30) - 1);
+    assert_eq!(pooled.shape(), [1, 2, 2, 1]);
+    assert_eq!(pooled.to_literal().unwrap().to_f64s(), [f64::NEG_INFINITY; 4]);
+}

@@ -3,6 +3,7 @@
 mod bench;
 mod downstream;
 mod hardware;
+mod memcheck;
 mod plugins;
 mod shell;
 mod test;
@@ -18,6 +19,7 @@ use clap::Parser;
 enum Task {
     Test(test::Args),
     Bench(bench::Args),
+    Memcheck(memcheck::Args),
     Plugins(plugins::Args),
     Hardware(hardware::Args),
     /// Checks the crates' order against docs/architecture.md, unused dependencies, and the docs' links.
@@ -38,6 +40,7 @@ fn run() -> anyhow::Result<()> {
         Task::Bench(args) => bench::run(&args),
         Task::Hardware(args) => hardware::run(&args),
         Task::Test(args) => test::run(&args),
+        Task::Memcheck(args) => memcheck::run(&args),
         Task::Tidy => tidy::run(),
         Task::Downstream => downstream::run(),
     }

@@ -3,16 +3,20 @@
 use std::sync::Arc;
 
 use meshloom::ir::{
-    Activation, BinaryOp, Builder, Composite, DType, Direction, Graph, IndexDims, Literal, Op,
-    Padding, Real, Reducer, Type, UnaryOp, Value, WindowDim,
+    Activation, BinaryOp, Builder, Collective, Composite, DType, Direction, Graph, IndexDims,
+    Literal, Op, Padding, Real, Reducer, Type, UnaryOp, Value, WindowDim,
 };
 use meshloom::mesh::{Axes, Mesh};
-use meshloom::sharding::Constraint;
+use meshloom::sharding::{Constraint, Sharding};
 
 pub(super) struct Generator {
     pub(super) mesh: Mesh,
     pub(super) inputs: Vec<Literal>,
     pub(super) float: DType,
+    /// Whether to draw strides, paddings and dilations up to the limit.
+    pub(super) extreme: bool,
+    /// Whether to draw manual regions, which mean something only on a mesh.
+    pub(super) manual: bool,
     /// Whether to keep to the ops that have derivatives.
     smooth: bool,
     state: u64,
@@ -27,6 +31,8 @@ impl Generator {
             mesh,
             inputs: Vec::new(),
             float: DType::F64,
+            extreme: false,
+            manual: true,
             smooth: false,
             state: seed.wrapping_mul(0xD129_0D3B_5A5A_A5A5),
             b: Builder::new(),
@@ -77,7 +83,13 @@ impl Generator {
     fn add_op(&mut self) {
         let x = self.operand();
         let shape = self.b.shape(x).to_vec();
-        let result = match self.below(9) {
+        let result = match self.below(10) {
+            _ if self.extreme && self.below(4) == 0 => {
+                let padding = shape.iter().map(|&size| self.padding(size)).collect();
+                let fill = self.tensor(&[]);
+                self.b.op(Op::Pad(padding), &[x, fill])
+            }
+            _ if self.extreme => self.windowed(x, &shape),
             0 => self.elementwise(x, &shape),
             1 | 2 => self.movement(x, &shape),
             3 => self.indexing(x, &shape),
@@ -85,6 +97,7 @@ impl Generator {
             5 => self.reduction(x, &shape),
             6 => self.windowed(x, &shape),
             7 => self.composite(x, &shape),
+            8 if self.manual => self.manual_region(x, &shape),
             _ => self.control(x, &shape),
         };
         self.pool.push(result);
@@ -254,13 +267,17 @@ impl Generator {
         if kind == 0 || self.smooth {
             let reducer = if kind == 0 { Reducer::Sum } else { Reducer::Max };
             if kind == 1 {
-                window.iter_mut().for_each(|dim| {
-                    *dim = WindowDim { size: 2, padding: Padding::edges(1, 0), dilation: 1, ..*dim }
-                });
+                for dim in &mut window {
+                    *dim =
+                        WindowDim { size: 2, padding: Padding::edges(1, 0), dilation: 1, ..*dim };
+                }
             }
             return self.b.op(Op::ReduceWindow { window, reducer }, &[x]);
         }
         for (dim, &n) in window.iter_mut().zip(shape) {
+            if self.extreme && dim.padding.interior > 0 {
+                dim.padding = Padding::default();
+            }
             dim.padding.interior = 0;
             dim.size = if dim.count(n) == 0 { 1 } else { dim.size };
         }
@@ -294,7 +311,8 @@ impl Generator {
         };
         let is_loss = op == Composite::CrossEntropy;
         let results = self.b.node(Op::Composite(op), &operands, Vec::new());
-        if is_loss { self.b.sub(results[0], results[1]) } else { results[0] }
+        let result = if is_loss { self.b.sub(results[0], results[1]) } else { results[0] };
+        self.b.convert(result, self.float)
     }
 
     fn control(&mut self, x: Value, shape: &[usize]) -> Value {
@@ -330,6 +348,37 @@ impl Generator {
         }
     }
 
+    /// A manual region over one mesh axis, with a collective or the device's index in it.
+    fn manual_region(&mut self, x: Value, shape: &[usize]) -> Value {
+        let axes: Vec<_> = self.mesh.axes().filter(|axis| axis.size() > 1).collect();
+        let axes = Axes::from(self.pick(&axes));
+        let dim = self.below(shape.len());
+        let parts = axes.size();
+        // A manual region takes only even splits.
+        let missing = shape[dim].next_multiple_of(parts) - shape[dim];
+        let x = self.b.pad_dim(x, dim, Padding::edges(0, missing as i64), 0.25);
+        let whole = Sharding::replicated(shape.len());
+        let mut split = whole.clone();
+        split.dims[dim] = axes.clone();
+
+        let rotation = (0..parts).map(|from| (from, (from + 1) % parts)).collect();
+        let (kind, output) = match self.below(3) {
+            0 => (Collective::AllReduce(Reducer::Sum), whole),
+            1 => (Collective::AllGather(dim), whole),
+            _ => (Collective::Permute(rotation), split.clone()),
+        };
+        let local = Type::new(self.float, split.padded_shape(self.b.shape(x)));
+        let body = region(&[local], |b, x| {
+            let index = b.op(Op::AxisIndex(axes.clone()), &[]);
+            let index = b.convert(index, self.float);
+            let index = b.broadcast_like(index, x[0], &[]);
+            let scaled = b.mul(x[0], index);
+            let varied = b.add(scaled, x[0]);
+            vec![b.op(Op::Collective { axes, kind }, &[varied])]
+        });
+        self.b.node(Op::Manual { inputs: vec![split], outputs: vec![output] }, &[x], vec![body])[0]
+    }
+
     /// A recent result of a handy size, or else a new input.
     fn operand(&mut self) -> Value {
         let handy = |value: &&Value| {
@@ -363,7 +412,20 @@ impl Generator {
         self.b.input(ty)
     }
 
+    /// A distance of which a few still fit the limit on paddings.
+    fn far(&mut self) -> usize {
+        self.pick(&[1_000, 20_000, 65_535, 65_536, 1 << 24, Type::MAX_DIM / 16])
+    }
+
     fn padding(&mut self, size: usize) -> Padding {
+        if self.extreme && self.below(2) == 0 {
+            // Spreads the elements far apart, and cuts off all but the surroundings of one.
+            let step = self.far() / size.div_ceil(8);
+            let kept = self.below(size);
+            let low = 2 - (kept * step) as i64;
+            let high = 1 - ((size - 1 - kept) * step) as i64;
+            return Padding { low, high, interior: step - 1 };
+        }
         let low = self.below(4) as i64 - i64::from(size > 1);
         let padding =
             Padding { low, high: self.below(3) as i64, interior: self.pick(&[0, 0, 1, 2]) };
@@ -372,6 +434,9 @@ impl Generator {
 
     /// A window that fits at least once.
     fn window(&mut self, size: usize, widest: usize) -> WindowDim {
+        if self.extreme && self.below(3) > 0 {
+            return self.extreme_window(size, widest);
+        }
         let (stride, dilation) = (self.pick(&[1, 1, 2, 3]), self.pick(&[1, 1, 2]));
         let window = WindowDim {
             size: 1 + self.below(widest),
@@ -380,6 +445,33 @@ impl Generator {
             padding: self.padding(size),
         };
         if window.count(size) == 0 { WindowDim::new(1) } else { window }
+    }
+
+    /// A few windows over a padded dimension that is far too long to build.
+    fn extreme_window(&mut self, size: usize, widest: usize) -> WindowDim {
+        let far = self.far() / size.div_ceil(4);
+        let mut window = WindowDim::new(1 + self.below(widest.min(3)));
+        match self.below(3) {
+            // Windows far apart, of which one may meet the elements.
+            0 => {
+                window.stride = far + self.below(2);
+                window.padding = Padding::edges(far as i64, far as i64);
+            }
+            // Windows whose taps are far apart, of which one meets the elements.
+            1 => {
+                window.dilation = far;
+                let span = window.span() as i64 - 1;
+                let low = (self.below(window.size) * far) as i64;
+                window.padding = Padding::edges(low, span - low);
+            }
+            // Elements far apart, and a window on each.
+            _ => {
+                window.stride = far;
+                window.dilation = self.pick(&[1, far]);
+                window.padding = Padding { low: 0, high: window.span() as i64, interior: far - 1 };
+            }
+        }
+        window
     }
 
     fn size(&mut self) -> usize {

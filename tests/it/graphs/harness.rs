@@ -1,7 +1,9 @@
 //! Runs a partitioned program on shards, and compares every replica with one device.
 
+use std::collections::BTreeMap;
+
 use meshloom::backend::{Program, connect};
-use meshloom::ir::{Graph, Literal, Scalar};
+use meshloom::ir::{DType, Graph, Literal, Op, Scalar, Type};
 use meshloom::mesh::{Device, Mesh, MeshShape};
 use meshloom::sharding::Sharding;
 use meshloom::spmd::{Partitioned, Request, partition};
@@ -50,15 +52,10 @@ pub(super) fn check(
         .unwrap()
         .run((0..devices.len()).map(shards).collect())
         .unwrap();
-    let expected = meshloom_eval::run(graph, inputs).unwrap();
+    let expected = one_device_answer(graph, inputs, devices.len());
     for (position, outputs) in got.iter().enumerate() {
         for (index, (got, whole)) in outputs.iter().zip(&expected).enumerate() {
-            let scale = whole
-                .to_f64s()
-                .iter()
-                .filter(|x| x.is_finite())
-                .fold(1.0, |most, x| x.abs().max(most));
-            let slack = scale * if whole.ty().dtype.bytes() == 8 { 1e-9 } else { 1e-4 };
+            let slack = slack(whole);
             for (got, place) in client.get(got).unwrap().scalars().zip(places(
                 whole,
                 &program.outputs[index],
@@ -66,7 +63,7 @@ pub(super) fn check(
             )) {
                 let Some(want) = place.map(|place| whole.get(place)) else { continue };
                 let same = got == want
-                    || (got.float() - want.float()).abs() <= slack
+                    || (got.float() - want.float()).abs() < slack
                     || (got.float().is_nan() && want.float().is_nan());
                 assert!(
                     same,
@@ -78,6 +75,62 @@ pub(super) fn check(
         }
     }
     (program, expected)
+}
+
+/// How far an element may be off, because sums are taken in another order.
+fn slack(expected: &Literal) -> f64 {
+    let relative = match expected.ty().dtype {
+        DType::F64 => 1e-9,
+        DType::F32 => 1e-4,
+        // Two units in the last place: a sum is rounded once, and may fall on either side.
+        DType::F16 => 2f64.powi(-9),
+        DType::BF16 => 2f64.powi(-6),
+        _ => 0.0,
+    };
+    let finite = expected.to_f64s().into_iter().filter(|x| x.is_finite());
+    relative * finite.fold(1.0, |most, x| x.abs().max(most))
+}
+
+/// Interprets `graph`. A manual region is run by its definition, on the shards of `devices`.
+fn one_device_answer(graph: &Graph, inputs: &[Literal], devices: usize) -> Vec<Literal> {
+    let mut values: BTreeMap<_, _> = graph.inputs().iter().copied().zip(inputs.to_vec()).collect();
+    for node in graph.nodes() {
+        let operands: Vec<_> = node.operands.iter().map(|value| values[value].clone()).collect();
+        let results = match &node.op {
+            Op::Manual { inputs, outputs } => {
+                let shards_of = |position| {
+                    let pairs = operands.iter().zip(inputs);
+                    pairs.map(|(x, sharding)| shard(x, sharding, position)).collect()
+                };
+                let shards = (0..devices).map(shards_of).collect();
+                let shards = meshloom_eval::run_on_devices(&node.regions[0], shards).unwrap();
+                let assembled = |(index, &result)| {
+                    let parts = shards.iter().map(|results: &Vec<Literal>| &results[index]);
+                    assemble(graph.ty(result), &outputs[index], parts)
+                };
+                node.results.iter().enumerate().map(assembled).collect()
+            }
+            op => meshloom_eval::op(op, &node.regions, &operands).unwrap(),
+        };
+        values.extend(node.results.iter().copied().zip(results));
+    }
+    graph.outputs().iter().map(|value| values[value].clone()).collect()
+}
+
+/// The tensor whose shards are `parts`, by position.
+fn assemble<'a>(
+    ty: &Type,
+    sharding: &Sharding,
+    parts: impl Iterator<Item = &'a Literal>,
+) -> Literal {
+    let blank = Literal::zeros(ty.clone());
+    let mut elements = vec![Scalar::Int(0); ty.elements()];
+    for (position, part) in parts.enumerate() {
+        for (place, element) in places(&blank, sharding, position).into_iter().zip(part.scalars()) {
+            elements[place.expect("a manual region has no padding")] = element;
+        }
+    }
+    Literal::from_fn(ty.clone(), |place| elements[place])
 }
 
 /// Padding holds NaN, or a large integer.

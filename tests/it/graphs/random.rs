@@ -18,7 +18,7 @@ pub(super) fn generator(seed: u64) -> Generator {
     Generator::new(seed, mesh(MESHES[seed as usize % MESHES.len()]))
 }
 
-/// Runs f32 on the CPU backend, and f64 on the reference. Returns the per-device program.
+/// Runs f64 on the reference backend, and the narrower floats on the CPU's. Returns the per-device program.
 fn check_layout(seed: u64, generator: &mut Generator, graph: &Graph) -> Graph {
     let mut request = Request::new(graph, generator.mesh.clone());
     for constraint in request.inputs.iter_mut().chain(&mut request.outputs) {
@@ -31,7 +31,7 @@ fn check_layout(seed: u64, generator: &mut Generator, graph: &Graph) -> Graph {
     if seed.is_multiple_of(2) {
         request.target.memory_bandwidth = 1e3;
     }
-    let backend = if generator.float == DType::F32 { "cpu" } else { "reference" };
+    let backend = if generator.float == DType::F64 { "reference" } else { "cpu" };
     check(backend, graph, &request, &generator.inputs).0.graph
 }
 
@@ -74,6 +74,27 @@ fn the_cpu_backend_runs_random_partitioned_programs() {
         let mut generator = generator(seed);
         generator.float = DType::F32;
         let graph = if seed % 2 == 0 { generator.forward(3) } else { generator.backward(1) };
+        check_layout(seed, &mut generator, &graph);
+    }
+}
+
+#[test]
+fn sixteen_bit_floats_give_the_one_device_answer() {
+    for seed in seeds(300) {
+        let mut generator = generator(seed);
+        generator.float = generator.pick(&[DType::BF16, DType::F16]);
+        let graph = if seed % 3 == 0 { generator.backward(1) } else { generator.forward(1) };
+        check_layout(seed, &mut generator, &graph);
+    }
+}
+
+#[test]
+fn extreme_strides_paddings_and_dilations_give_the_one_device_answer() {
+    for seed in seeds(300) {
+        let mut generator = generator(seed);
+        generator.extreme = true;
+        generator.float = generator.pick(&[DType::F32, DType::F32, DType::F64]);
+        let graph = if seed % 3 == 0 { generator.backward(1) } else { generator.forward(1) };
         check_layout(seed, &mut generator, &graph);
     }
 }

@@ -19,6 +19,7 @@ fn stablehlo(generator: &Generator, graph: &Graph) -> Option<String> {
 fn a_round_trip_keeps_the_meaning() {
     for seed in seeds(150) {
         let mut generator = generator(seed);
+        generator.manual = false;
         let graph = if seed % 2 == 0 { generator.forward(4) } else { generator.backward(2) };
         let run = |graph: &Graph| {
             Vec::from_iter(
@@ -44,6 +45,7 @@ fn damaged_text_is_refused_or_read_but_never_panics() {
     let (mut refused, mut total) = (0, 0);
     for seed in seeds(60) {
         let mut generator = generator(seed);
+        generator.manual = false;
         let graph = generator.forward(2);
         let readers: [(_, Reads); 2] = [
             (Some(graph.to_string()), |text| text.parse::<Graph>().is_ok()),

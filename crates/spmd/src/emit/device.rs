@@ -66,9 +66,9 @@ pub(super) fn mask_padding(
     b.select(keep, x, fill)
 }
 
-/// What goes where nothing may be read. In builds with assertions, a float that is read shows.
+/// What goes where nothing may be read. A float that is read all the same shows as NaN.
 pub(super) fn filler(dtype: DType) -> Scalar {
-    if cfg!(debug_assertions) && dtype.is_float() { f64::NAN.into() } else { 0.into() }
+    if dtype.is_float() { f64::NAN.into() } else { 0.into() }
 }
 
 /// Pads or cuts a dimension at its end.
