@@ -183,6 +183,64 @@ fn damage_is_named_passed_over_and_never_overwritten() {
 }
 
 #[test]
+fn values_that_are_not_finite_are_saved_only_if_allowed() {
+    let folder = tempfile::tempdir().unwrap();
+    let mesh = start("x=2");
+    let mut checkpoints = Checkpoints::new(folder.path()).keep_last(1).only_finite();
+    checkpoints.save(1, &filled(&mesh, 1), Notes::new()).unwrap();
+    for dtype in [DType::F32, DType::BF16, DType::F16, DType::F64] {
+        for bad in [f32::NAN, f32::NEG_INFINITY] {
+            let last_is_bad = floats([1.0, 2.0, bad]).cast(dtype).mark_sharding(&mesh, spec!["x"]);
+            checkpoints.save(2, &(iota([2]), last_is_bad), Notes::new()).unwrap();
+            assert_says(checkpoints.wait(), &["`1` holds", "not finite", "step-00000002"]);
+            assert_eq!(newest(folder.path(), &mesh), Some(1));
+        }
+    }
+    let mask = floats([0.0, f32::NEG_INFINITY]);
+    assert_values(&saved(folder.path(), 2, &mask).load(&mask).unwrap(), [0.0, f32::NEG_INFINITY]);
+}
+
+#[test]
+fn one_process_may_open_a_folder_twice_and_spares_its_own_saves() {
+    let folder = tempfile::tempdir().unwrap();
+    let mesh = start("x=2");
+    let (has_started, started) = mpsc::channel();
+    let (go, gate) = mpsc::channel::<()>();
+    let gate = Mutex::new(gate);
+    let mut slow = Checkpoints::new(folder.path()).before_write(move |path| {
+        if path.ends_with("manifest-0.json") {
+            has_started.send(()).unwrap();
+            _ = gate.lock().unwrap().recv();
+        }
+        Ok(())
+    });
+    slow.save(2, &filled(&mesh, 2), Notes::new()).unwrap();
+    started.recv().unwrap();
+    let quick = saved(folder.path(), 1, &filled(&mesh, 1)).step();
+    let polled = slow.poll();
+    drop(go);
+    assert!(quick == 1 && polled.is_ok());
+    slow.wait().unwrap();
+    assert_eq!(newest(folder.path(), &mesh), Some(2));
+}
+
+#[test]
+fn a_folder_that_another_process_writes_to_can_only_be_read() {
+    let folder = tempfile::tempdir().unwrap();
+    let mesh = start("x=2");
+    saved(folder.path(), 1, &filled(&mesh, 1));
+    // The system treats each opening of a file as another holder.
+    let other = fs::File::create(folder.path().join(".meshloom.lock")).unwrap();
+    other.lock().unwrap();
+    let mut checkpoints = Checkpoints::new(folder.path());
+    assert_says(checkpoints.lock(), &["another run"]);
+    assert_says(checkpoints.save(2, &filled(&mesh, 2), Notes::new()), &["another run"]);
+    assert_eq!(newest(folder.path(), &mesh), Some(1));
+    other.unlock().unwrap();
+    checkpoints.lock().unwrap();
+}
+
+#[test]
 fn format_1_opens() {
     start("x=1");
     let checkpoint = Checkpoint::open(&fixture("checkpoint-format-1")).unwrap();

@@ -1,5 +1,6 @@
 //! Whole runs, against what PyTorch gets on one device.
 
+use meshloom::checkpoint::Checkpoints;
 use meshloom::prelude::*;
 use meshloom::train::data::Order;
 use meshloom::train::{
@@ -116,7 +117,116 @@ fn a_loss_that_is_not_finite_stops_the_run_before_it_is_saved() {
     });
     (recipe.checkpoint_dir, recipe.save_every) = (Some(folder.path().into()), 1);
     assert_says(reports(&recipe, "data=2"), &["step 2 has loss"]);
-    assert_eq!(meshloom::checkpoint::Checkpoints::new(folder.path()).steps().unwrap(), [1]);
+    assert_eq!(Checkpoints::new(folder.path()).steps().unwrap(), [1]);
+}
+
+#[test]
+fn an_update_that_is_not_finite_costs_no_checkpoint() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut recipe = gpt2(|recipe| recipe.steps = 1);
+    recipe.checkpoint_dir = Some(folder.path().into());
+    recipe.keep_last = 1;
+    train(&recipe, "data=1");
+    // The loss of the last step is from before its update, and so is finite.
+    recipe.resume = true;
+    recipe.steps = 2;
+    recipe.rate = 1e39;
+    assert_says(reports(&recipe, "fsdp=2"), &["not finite", "step-00000002"]);
+    assert_eq!(Checkpoints::new(folder.path()).steps().unwrap(), [1]);
+}
+
+#[test]
+fn a_failed_save_is_reported_at_the_next_step_and_finishing_tries_again() {
+    let folder = tempfile::tempdir().unwrap();
+    let run = folder.path().join("run");
+    let mut recipe = gpt2(|recipe| recipe.steps = 100);
+    recipe.checkpoint_dir = Some(run.clone());
+    recipe.save_every = 50;
+    recipe.batch = 1;
+    let mut trainer = Trainer::new(recipe, &start("data=1")).unwrap();
+    for _ in 0..49 {
+        trainer.step().unwrap();
+    }
+    // A link to nowhere takes the checkpoint's name, so that the save fails at its last rename.
+    let obstacle = run.join("step-00000050");
+    std::os::unix::fs::symlink("nowhere", &obstacle).unwrap();
+    trainer.step().unwrap();
+    let error = loop {
+        // The save fails in its own time, and this loop must not outrun it.
+        std::thread::sleep(std::time::Duration::from_millis(200));
+        match trainer.step() {
+            Ok(step) => assert!(step.unwrap().step < 99, "only the next save would tell"),
+            Err(error) => break error,
+        }
+    };
+    assert!(error.is_failure() && error.to_string().contains("step-00000050"), "{error}");
+
+    std::fs::remove_file(obstacle).unwrap();
+    let done = trainer.steps_done() as u64;
+    trainer.finish().unwrap();
+    assert_eq!(Checkpoints::new(run).latest().unwrap().unwrap().step(), done);
+}
+
+#[test]
+fn a_resume_lists_the_changed_settings_and_refuses_what_it_cannot_follow() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut saved = gpt2(|recipe| recipe.steps = 1);
+    saved.checkpoint_dir = Some(folder.path().into());
+    train(&saved, "data=1");
+    saved.resume = true;
+    let resume = |change: fn(&mut Recipe)| {
+        let mut recipe = saved.clone();
+        change(&mut recipe);
+        Trainer::new(recipe, &mesh("data=1")).map(|trainer| trainer.resumed().unwrap().clone())
+    };
+
+    let same = resume(|_| ()).unwrap();
+    assert_eq!(same.path, folder.path().join("step-00000001"));
+    assert!(same.step == 1 && same.changes.is_empty());
+
+    let changed = resume(|recipe| {
+        recipe.data = Dataset::Synthetic;
+        recipe.batch = 3;
+        recipe.warmup = 2;
+        recipe.weight_decay = 0.5;
+        recipe.clip = 7.0;
+        recipe.dropout = None;
+        recipe.dtype = DType::BF16;
+        recipe.held_out = 0.1;
+        recipe.steps = 9;
+        recipe.compiler.remat = true;
+    });
+    let changes = changed.unwrap().changes;
+    let flags = |affects_training: bool| {
+        let changes = changes.iter().filter(|change| change.affects_training == affects_training);
+        changes.map(|change| change.flag).collect::<Vec<_>>().join(" ")
+    };
+    assert_eq!(
+        flags(true),
+        "--data --batch --warmup --weight-decay --clip --dropout --dtype --held-out"
+    );
+    assert_eq!(flags(false), "--steps --remat");
+
+    assert_says(resume(|recipe| recipe.seq = 8), &["`--seq` was 16, and is now 8"]);
+    assert_says(resume(|recipe| recipe.seed = 1), &["`--seed` was 0, and is now 1"]);
+    assert_says(resume(|recipe| recipe.optimizer = OptimizerKind::Sgd), &["`--optimizer` was"]);
+}
+
+#[test]
+fn a_run_that_the_first_release_saved_goes_on_with_the_same_losses() {
+    let folder = tempfile::tempdir().unwrap();
+    let copy = folder.path().join("step-00000002");
+    std::fs::create_dir(&copy).unwrap();
+    for name in ["manifest-0.json", "shards-0.safetensors"] {
+        std::fs::copy(fixture("run-0.1.0").join(name), copy.join(name)).unwrap();
+    }
+    let mut recipe = Recipe::new(ModelSource::StackedLinear { width: 4 });
+    recipe.optimizer = OptimizerKind::AdamW;
+    recipe.steps = 4;
+    let [unbroken, _] = train(&recipe, "data=1");
+    recipe.checkpoint_dir = Some(folder.path().into());
+    recipe.resume = true;
+    assert_close(&train(&recipe, "data=2")[0], &unbroken[2..], 1e-5);
 }
 
 #[test]

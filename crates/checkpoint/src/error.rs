@@ -24,12 +24,18 @@ pub enum Error {
     Exists { path: PathBuf },
     #[error("{} was saved from something else:\n  {}", path.display(), listed(differences))]
     Mismatch { path: PathBuf, differences: Vec<String> },
+    #[error("another run is writing to {}; wait for it to end, or use another folder", folder.display())]
+    Locked { folder: PathBuf },
+    #[error("cannot write to the folder {}: {cause}", path.display())]
+    Unwritable { path: PathBuf, cause: String },
+    #[error("`{tensor}` holds values that are not finite, so {} is not written", path.display())]
+    NotFinite { path: PathBuf, tensor: String },
 }
 
 impl Error {
-    /// Whether a disk or a backend failed, and the call and its input were valid.
+    /// Whether a disk, a backend or the numbers failed, and the call and its input were valid.
     pub fn is_failure(&self) -> bool {
-        matches!(self, Self::Write { .. })
+        matches!(self, Self::Write { .. } | Self::NotFinite { .. })
             || matches!(self, Self::Tensor(error) if error.is_failure())
     }
 

@@ -18,14 +18,18 @@
 
 mod error;
 mod file;
+mod finite;
 mod fit;
 mod load;
+mod lock;
 mod manager;
 mod manifest;
 mod save;
 
 pub use error::{Error, Result};
 pub use file::{TensorFile, TensorWriter};
+pub use finite::check_finite;
 pub use load::Checkpoint;
+pub use lock::FolderLock;
 pub use manager::Checkpoints;
 pub use manifest::Notes;

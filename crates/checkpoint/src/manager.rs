@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, LazyLock};
 use std::thread::JoinHandle;
 use std::{fs, io};
 
@@ -12,28 +13,47 @@ use meshloom_tensor::Tree;
 
 use crate::manifest::{Manifest, Notes};
 use crate::save::{Save, WriteHook};
-use crate::{Checkpoint, Error, Result};
+use crate::{Checkpoint, Error, FolderLock, Result};
+
+/// Starts the tag of each save that this process leads, and so tells its unfinished folders from
+/// those that a crash left.
+static PROCESS_TAG: LazyLock<u32> = LazyLock::new(|| RandomState::new().hash_one(()) as u32);
 
 /// A folder of checkpoints, one for each saved step, which one job at a time writes to.
 ///
 /// A checkpoint appears whole or not at all, and an old one is removed only after a newer one has
-/// appeared. Dropping this waits for a save in progress. The processes of a job must share the
-/// folder, and make the same calls.
+/// appeared. The first save [locks](Self::lock) the folder, and reading needs no lock. Dropping this
+/// waits for a save in progress. The processes of a job must share the folder, and make the same
+/// calls.
 pub struct Checkpoints {
     folder: PathBuf,
     keep: usize,
-
+    only_finite: bool,
     before_write: WriteHook,
-    /// Tells this job's unfinished folders from those that a crash left.
-    job: Option<u32>,
+    /// The first process holds it for the whole job.
+    lock: Option<FolderLock>,
     saving: Option<JoinHandle<Result<()>>>,
 }
 
 impl Checkpoints {
     /// The checkpoints in `folder`, which is made by the first save. All are kept.
     pub fn new(folder: impl Into<PathBuf>) -> Self {
-        let before_write = Arc::new(|_: &Path| Ok(()));
-        Self { folder: folder.into(), keep: usize::MAX, before_write, job: None, saving: None }
+        Self {
+            folder: folder.into(),
+            keep: usize::MAX,
+            only_finite: false,
+            before_write: Arc::new(|_: &Path| Ok(())),
+            lock: None,
+            saving: None,
+        }
+    }
+
+    /// Makes a save fail if its tree holds a NaN or an infinity, so that a diverged run cannot push
+    /// its good checkpoints out. Without this such values are saved, as a mask may need them.
+    #[must_use]
+    pub fn only_finite(mut self) -> Self {
+        self.only_finite = true;
+        self
     }
 
     /// Keeps only the newest `count`, and at least one.
@@ -51,6 +71,14 @@ impl Checkpoints {
     ) -> Self {
         self.before_write = Arc::new(hook);
         self
+    }
+
+    /// Makes the folder, and keeps other jobs from writing to it until this is dropped. Call it
+    /// before the first step, to learn then of another job or of a folder that cannot be written.
+    pub fn lock(&mut self) -> Result<()> {
+        let runtime = Runtime::current()?;
+        let locked = if runtime.client().process() == 0 { self.hold_lock() } else { Ok(()) };
+        runtime.fail_together("locking its checkpoints", locked, Error::is_failure)
     }
 
     /// The steps that have a checkpoint, good or not, oldest first.
@@ -89,22 +117,23 @@ impl Checkpoints {
     /// Takes a snapshot of `tree`, and writes it in the background. It first waits for the
     /// previous save, and reports that one's failure.
     pub fn save(&mut self, step: u64, tree: &impl Tree, notes: Notes) -> Result<()> {
-        self.wait()?;
         tree.eval()?;
         let arrays =
             tree.named_tensors().into_iter().map(|(name, tensor)| Ok((name, tensor.array()?)));
         let arrays = arrays.collect::<Result<Vec<_>>>()?;
         let runtime = Runtime::current()?;
-        let (process, target) = (runtime.client().process(), step_path(&self.folder, step));
-        let job = self.job.unwrap_or_else(|| RandomState::new().hash_one(step) as u32);
-        if process == 0 {
-            self.make_room(&target, job)?;
-        }
-        // The exchange also holds the others back until there is room.
-        let job = *self
-            .job
-            .insert(runtime.exchange(&format!("saving step {step}"), job.into())?[0] as u32);
-        let staging = target.with_extension(format!("partial-{job:08x}"));
+        let process = runtime.client().process();
+        let target = step_path(&self.folder, step);
+        let occasion = format!("saving step {step}");
+
+        let previous = self.wait();
+        runtime.fail_together(&occasion, previous, Error::is_failure)?;
+        let tag = runtime.exchange(&occasion, new_tag())?[0];
+        let room = if process == 0 { self.make_room(&target, tag) } else { Ok(()) };
+        // This also holds the others back until there is room.
+        runtime.fail_together(&occasion, room, Error::is_failure)?;
+
+        let staging = target.with_extension(format!("partial-{tag:016x}"));
         let manifest = Manifest {
             step,
             processes: (0..runtime.processes()).collect(),
@@ -118,6 +147,7 @@ impl Checkpoints {
             staging,
             target,
             before_write: self.before_write.clone(),
+            only_finite: self.only_finite,
         };
         let (folder, keep) = (self.folder.clone(), self.keep);
         self.saving =
@@ -133,10 +163,30 @@ impl Checkpoints {
         ended.unwrap_or_else(|_| Err(Error::write(&self.folder, "the saving thread panicked")))
     }
 
-    /// Removes what crashed jobs left, and sets a damaged checkpoint at `target` aside.
-    fn make_room(&self, target: &Path, job: u32) -> Result<()> {
+    /// Reports the failure of a save that has ended, and does not wait for one in progress. Call
+    /// it at each step, to learn of a full disk then and not at the next save.
+    pub fn poll(&mut self) -> Result<()> {
+        if self.saving.as_ref().is_some_and(JoinHandle::is_finished) { self.wait() } else { Ok(()) }
+    }
+
+    fn hold_lock(&mut self) -> Result<()> {
+        if self.lock.is_none() {
+            self.lock = Some(FolderLock::acquire(&self.folder)?);
+        }
+        Ok(())
+    }
+
+    /// Locks the folder, removes what crashed jobs left, and sets a damaged checkpoint at `target`
+    /// aside.
+    fn make_room(&mut self, target: &Path, tag: u64) -> Result<()> {
+        // By now there is work to lose, so a folder that cannot be written is a failure.
+        self.hold_lock().map_err(|error| match error {
+            Error::Unwritable { path, cause } => Error::Write { path, cause },
+            other => other,
+        })?;
+        let of_this_process = format!(".partial-{:08x}", *PROCESS_TAG);
         for name in names(&self.folder)? {
-            let is_litter = name.contains(".partial-") && !name.ends_with(&format!("{job:08x}"))
+            let is_litter = name.contains(".partial-") && !name.contains(&of_this_process)
                 || name.ends_with(".old");
             if name.starts_with("step-") && is_litter {
                 drop(fs::remove_dir_all(self.folder.join(name)));
@@ -148,7 +198,7 @@ impl Checkpoints {
         let Err(cause @ Error::Read { .. }) = Checkpoint::open(target) else {
             return Err(Error::Exists { path: target.into() });
         };
-        let aside = target.with_extension(format!("damaged-{job:08x}"));
+        let aside = target.with_extension(format!("damaged-{tag:016x}"));
         tracing::warn!("moving a damaged checkpoint to {}: {cause}", aside.display());
         fs::rename(target, &aside).map_err(|error| Error::write(&aside, error))
     }
@@ -160,6 +210,12 @@ impl Drop for Checkpoints {
             tracing::error!("{error}");
         }
     }
+}
+
+/// A number for the folders of one save.
+fn new_tag() -> u64 {
+    static SAVES: AtomicU32 = AtomicU32::new(0);
+    u64::from(*PROCESS_TAG) << 32 | u64::from(SAVES.fetch_add(1, Ordering::Relaxed))
 }
 
 /// Removes all but the last `keep` checkpoints up to `newest`, which has just been published.

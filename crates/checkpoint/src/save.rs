@@ -12,7 +12,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::file::sizes;
 use crate::manifest::{Entry, Manifest, Piece, hex, manifest_path, shards_path};
-use crate::{Error, Result, TensorWriter};
+use crate::{Error, Result, TensorWriter, check_finite};
 
 pub(crate) type WriteHook = Arc<dyn Fn(&Path) -> io::Result<()> + Send + Sync>;
 
@@ -24,13 +24,24 @@ pub(crate) struct Save {
     pub(crate) staging: PathBuf,
     pub(crate) target: PathBuf,
     pub(crate) before_write: WriteHook,
+    pub(crate) only_finite: bool,
 }
 
 impl Save {
     /// Returns whether the checkpoint is published, which the last process to finish does.
     pub(crate) fn run(mut self) -> Result<bool> {
         let _span = tracing::info_span!("save checkpoint", step = self.manifest.step).entered();
-        self.write_part().inspect_err(|_| drop(fs::remove_dir_all(&self.staging)))?;
+        let published = self.write_part().and_then(|()| self.publish());
+        if published.is_err() {
+            // Renaming first keeps another process from publishing what is left of the folder.
+            let discarded = self.staging.with_added_extension("old");
+            _ = fs::rename(&self.staging, &discarded).and_then(|()| fs::remove_dir_all(discarded));
+        }
+        published
+    }
+
+    /// Gives the folder its name if every process's part is there.
+    fn publish(&self) -> Result<bool> {
         if !self
             .manifest
             .processes
@@ -74,6 +85,9 @@ impl Save {
                 let shard = array
                     .shard(device)?
                     .ok_or_else(|| Error::write(&path, format!("{device} is not local")))?;
+                if self.only_finite {
+                    check_finite(&shard.data, &name, &self.target)?;
+                }
                 self.attempt(&path, |_| Ok(()))?;
                 writer.write(&shard.data)?;
                 pieces.push(Piece {

@@ -1,11 +1,13 @@
 //! What leaves the command: its output, its errors and its exit status.
 
 use std::fmt::Display;
+use std::fs::{self, File};
 use std::io::{self, Write};
+use std::path::Path;
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 static SILENT: AtomicBool = AtomicBool::new(false);
 
@@ -36,13 +38,35 @@ pub(crate) fn print(text: impl Display) -> Result<()> {
     writeln!(io::stdout(), "{}", text.to_string().trim_end()).map_err(failure)
 }
 
+/// Prints a line on standard error. If that is closed, there is nobody to tell.
+pub(crate) fn note(text: impl Display) {
+    if !is_silent() {
+        _ = writeln!(io::stderr(), "{text}");
+    }
+}
+
+/// Refuses an output file that cannot be written, before the work that fills it. A file that is
+/// there stays as it is.
+pub(crate) fn check_writable(path: &Path) -> Result<()> {
+    let tried = match File::create_new(path) {
+        Ok(_) => fs::remove_file(path),
+        Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
+        Err(_) if path.is_file() || path.is_dir() => {
+            File::options().append(true).open(path).map(drop)
+        }
+        // Opening and closing a pipe would end its reader.
+        Err(_) => Ok(()),
+    };
+    tried.with_context(|| format!("cannot write {}", path.display()))
+}
+
 /// Reports how a subcommand ended.
 pub(crate) fn status(result: Result<()>) -> ExitCode {
     let Err(error) = result else { return ExitCode::SUCCESS };
     let failure = error.downcast_ref::<Failure>();
     let cause = failure.and_then(|failure| failure.0.downcast_ref::<io::Error>());
     if cause.is_none_or(|cause| cause.kind() != io::ErrorKind::BrokenPipe) {
-        eprintln!("error: {error:#}");
+        _ = writeln!(io::stderr(), "error: {error:#}");
     }
     ExitCode::from(if failure.is_some() || is_failure(&error) { 1 } else { 2 })
 }

@@ -11,6 +11,7 @@ mod recipe;
 mod run;
 mod schedule;
 mod shards;
+mod signals;
 mod train;
 
 use std::path::PathBuf;

@@ -12,7 +12,7 @@ use meshloom::runtime::{Computation, Plan, human_bytes};
 use meshloom::stablehlo::{WriteOptions, write};
 use serde_json::{Value, json};
 
-use crate::exit::print;
+use crate::exit::{check_writable, print};
 use crate::flags::{BackendFlags, MeshFlags, SearchFlags};
 use crate::program::{Layouts, load};
 use crate::recipe::StepFlags;
@@ -59,6 +59,9 @@ enum Form {
 }
 
 pub(crate) fn run(args: &Args, json: bool) -> Result<()> {
+    if let Some(path) = &args.html {
+        check_writable(path)?;
+    }
     let (start, target) = (Instant::now(), args.target.clone().unwrap_or_else(Target::cpu));
     let mut plan = Plan::new(&computation(args, &target)?, &target)?;
     plan.planning_seconds = start.elapsed().as_secs_f64();

@@ -8,7 +8,7 @@ use meshloom::runtime::{Array, Computation, Runtime};
 use meshloom::{Spec, Tensor};
 use serde_json::json;
 
-use crate::exit::print;
+use crate::exit::{check_writable, print};
 use crate::flags::{BackendFlags, MeshFlags, SearchFlags, rule};
 use crate::program::{Layouts, load};
 
@@ -42,14 +42,21 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: &Args, json: bool) -> Result<()> {
     args.backend.run(|runtime| {
+        let first = runtime.client().process() == 0;
+        if first {
+            check_writable(&args.outputs)?;
+        }
         let devices = if args.search.auto { runtime.default_mesh().size() } else { 1 };
         let layouts = Layouts { mesh: &args.mesh, shard: &args.shard, search: &args.search, devices };
         let computation = load(&args.program, &layouts, |count| Ok(runtime.devices(count)?))?;
         let outputs = execute(args, runtime, computation)?;
+        // A program that fails must leave the outputs of an earlier one alone.
+        for array in &outputs {
+            array.wait()?;
+        }
 
         let names = (0..).map(|at| format!("out{at}"));
         let listing: Vec<_> = names.zip(&outputs).map(|(name, array)| (name, array.ty().clone())).collect();
-        let first = runtime.client().process() == 0;
         let mut file = first.then(|| TensorWriter::create(&args.outputs, listing.clone())).transpose()?;
         for array in &outputs {
             let data = array.to_literal()?;

@@ -1,26 +1,28 @@
 //! `meshloom train`.
 
 use std::path::PathBuf;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 
 use anyhow::Result;
 use clap::ValueEnum;
 use indicatif::{HumanBytes, HumanCount, ProgressBar, ProgressDrawTarget, ProgressStyle};
 use meshloom::mesh::MeshShape;
 use meshloom::train::data::Order;
-use meshloom::train::{Dataset, ModelSource, Recipe, StepReport, Summary, Trainer, axis_traffic};
+use meshloom::train::{
+    Dataset, Error, ModelSource, Recipe, Resumed, StepReport, Summary, Trainer, axis_traffic,
+};
 use serde_json::json;
-use signal_hook::consts::{SIGINT, SIGTERM};
 
-use crate::exit::{is_silent, print};
+use crate::exit::{is_silent, note, print};
 use crate::flags::{BackendFlags, MeshFlags, SearchFlags};
 use crate::recipe::StepFlags;
+use crate::signals;
 
 /// Train or fine-tune a model on a mesh
 ///
 /// The names of the mesh's axes choose the layout: `data`, `fsdp`, `tensor`, `sequence` and
-/// `stage`. SIGINT and SIGTERM end the run after the current step, which is saved.
+/// `stage`. SIGINT, SIGTERM, SIGUSR1, SIGHUP and a closed standard output end the run after the
+/// current step, which is saved. Under mpirun send SIGUSR1, as the others leave no time to save.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  meshloom train\n  \
     meshloom train --model HuggingFaceTB/SmolLM2-135M --data notes.txt --mesh fsdp=2,tensor=2\n  \
@@ -87,7 +89,7 @@ pub(crate) struct RunFlags {
     /// Go on from the newest good checkpoint, on any mesh
     #[arg(long)]
     resume: bool,
-    /// Write the trained model as a Hugging Face folder
+    /// Write the trained model as a Hugging Face folder, in place of any model there
     #[arg(long, value_name = "DIR")]
     export: Option<PathBuf>,
 }
@@ -142,7 +144,10 @@ pub(crate) fn run(args: &Args, json: bool) -> Result<()> {
         let shape = runtime.client().target().arrange(&shape, axis_traffic)?;
         let (mesh, steps, tokens) =
             (args.mesh.on(&shape, runtime)?, recipe.steps, recipe.batch.saturating_mul(recipe.seq));
-        let mut trainer = Trainer::new(recipe, &mesh)?;
+        let trainer = Trainer::new(recipe, &mesh)?;
+        if let Some(resumed) = trainer.resumed() {
+            note_resumed(resumed);
+        }
         if !json {
             let (count, backend) =
                 (HumanCount(trainer.parameters() as u64), runtime.client().name());
@@ -151,43 +156,59 @@ pub(crate) fn run(args: &Args, json: bool) -> Result<()> {
                 trainer.mesh()
             ))?;
         }
-        let (stop, bar) = (stop_on_signals()?, progress_bar(trainer.steps_done(), steps)?);
-        while let Some(step) = trainer.step()? {
-            bar.set_message(format!(
-                "loss {:.4}, {:.0} tokens/s",
-                step.loss,
-                tokens as f64 / step.seconds
-            ));
-            bar.inc(1);
-            let is_milestone = step.step == 1
-                || step.step == steps
-                || step.step.is_multiple_of(steps.div_ceil(10));
-            if json || is_milestone || step.held_out_loss.is_some() {
-                bar.suspend(|| print(step_line(&step, json)))?;
-            }
-            if trainer.any_process(stop.load(Ordering::Relaxed))? {
-                bar.suspend(|| {
-                    tracing::warn!(
-                        "stopping after step {} of {steps}, as a signal asked",
-                        step.step
-                    )
-                });
-                break;
-            }
-        }
-        bar.finish_and_clear();
-        print(summary_line(&trainer.finish()?, json))
+        train(trainer, steps, tokens, json)
     })
 }
 
-/// The first signal sets the flag, and a second one ends the process at once.
-fn stop_on_signals() -> Result<Arc<AtomicBool>> {
-    let stop = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM] {
-        signal_hook::flag::register_conditional_shutdown(signal, 1, stop.clone())?;
-        signal_hook::flag::register(signal, stop.clone())?;
+/// Runs up to step `steps`, or until it is asked to stop, and saves. A step has `tokens` tokens.
+fn train(mut trainer: Trainer, steps: usize, tokens: usize, json: bool) -> Result<()> {
+    let stop = signals::stop_flag()?;
+    let bar = progress_bar(trainer.steps_done(), steps)?;
+    // An error that leaves the state good is kept until the work is saved.
+    let mut outcome = Ok(());
+    loop {
+        let report = match trainer.step() {
+            Ok(Some(report)) => report,
+            Ok(None) => break,
+            Err(error @ Error::Checkpoint(_)) => {
+                outcome = Err(error.into());
+                break;
+            }
+            Err(error) => return Err(error.into()),
+        };
+        let StepReport { step, loss, seconds, .. } = report;
+        bar.set_message(format!("loss {loss:.4}, {:.0} tokens/s", tokens as f64 / seconds));
+        bar.inc(1);
+        let is_milestone = step == 1 || step == steps || step.is_multiple_of(steps.div_ceil(10));
+        if json || is_milestone || report.held_out_loss.is_some() {
+            outcome = bar.suspend(|| print(step_line(&report, json)));
+        }
+        if trainer.any_process(outcome.is_err() || stop.load(Ordering::Relaxed))? {
+            let reason = if outcome.is_err() {
+                "standard output cannot be written"
+            } else {
+                "a signal asked"
+            };
+            if !is_silent() {
+                bar.suspend(|| {
+                    tracing::warn!("stopping after step {step} of {steps}, as {reason}")
+                });
+            }
+            break;
+        }
     }
-    Ok(stop)
+    bar.finish_and_clear();
+    let summary = trainer.finish()?;
+    outcome?;
+    print(summary_line(&summary, json))
+}
+
+/// The trainer has warned of the changes that affect training, and this names the others.
+fn note_resumed(resumed: &Resumed) {
+    note(format_args!("Resuming after step {} from {}", resumed.step, resumed.path.display()));
+    for change in resumed.changes.iter().filter(|change| !change.affects_training) {
+        note(format_args!("  {change}"));
+    }
 }
 
 fn progress_bar(done: usize, steps: usize) -> Result<ProgressBar> {

@@ -39,6 +39,12 @@ pub enum Error {
     Tensor(#[from] meshloom_tensor::Error),
 }
 
+impl From<meshloom_runtime::Error> for Error {
+    fn from(error: meshloom_runtime::Error) -> Self {
+        Self::Tensor(error.into())
+    }
+}
+
 impl Error {
     /// Whether a disk, the network or a backend failed, and the call and its input were valid.
     pub fn is_failure(&self) -> bool {

@@ -1,76 +1,141 @@
 //! Writing a folder that Hugging Face's libraries load.
 
-use std::fs;
-use std::path::Path;
+use std::io;
+use std::path::{Path, PathBuf};
 
-use meshloom_checkpoint::TensorWriter;
+use meshloom_checkpoint::{FolderLock, TensorWriter, check_finite};
 use meshloom_ir::{Literal, Type};
 use meshloom_runtime::Runtime;
 use meshloom_tensor::{Tensor, Tree};
 
-use crate::{Config, LanguageModel, Repo, Result, Tokenizer};
+use crate::files::{self, Files, WEIGHTS};
+use crate::replace::{self, CONFIG, Replacement};
+use crate::{Config, Error, LanguageModel, Repo, Result};
 
-const COMPANIONS: [&str; 4] = [
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "generation_config.json",
-];
+/// A folder that is ready to take a model. Prepare it before training, so that nothing which can be
+/// known then fails after the last step.
+///
+/// All processes must make the same calls. The first one writes, and they fail together.
+#[derive(Debug)]
+pub struct Export {
+    folder: PathBuf,
+    /// Only the first process has it.
+    writer: Option<Writer>,
+}
+
+#[derive(Debug)]
+struct Writer {
+    _lock: FolderLock,
+    /// All but the weights.
+    files: Files,
+}
+
+/// A tensor of the file, which is one or more of the model's side by side.
+struct Fused<'a> {
+    name: String,
+    parts: Vec<&'a Tensor>,
+}
 
 impl LanguageModel {
-    /// Writes the weights in `f32` under their original names, `config`, and the tokenizer of
-    /// `origin`, or without one [`Tokenizer::bytes`].
-    ///
-    /// One tensor at a time is gathered. All processes must call this, and the first one writes.
+    /// [Prepares](Export::prepare) `folder`, and [writes](Export::write) this model to it.
     pub fn export(&self, config: &Config, origin: Option<&Repo>, folder: &Path) -> Result<()> {
-        self.eval()?;
-        let mut fused = Vec::<(String, Vec<&Tensor>)>::new();
-        for (path, tensor) in self.named_tensors() {
-            let name = self.stored(&path).name;
-            match fused.iter_mut().rfind(|(earlier, _)| *earlier == name) {
-                Some((_, parts)) => parts.push(tensor),
-                None => fused.push((name, vec![tensor])),
+        Export::prepare(config, origin, folder)?.write(self)
+    }
+}
+
+impl Export {
+    /// Makes and locks `folder`, and warns if it has a model. Fetches the tokenizer and the chat
+    /// templates of `origin`; without one the tokenizer is [`bytes`](crate::Tokenizer::bytes).
+    pub fn prepare(config: &Config, origin: Option<&Repo>, folder: &Path) -> Result<Self> {
+        let runtime = Runtime::current()?;
+        let is_first = runtime.client().process() == 0;
+        let writer = is_first.then(|| Writer::new(config, origin, folder)).transpose();
+        let writer = runtime.fail_together("preparing the export", writer, Error::is_failure)?;
+        Ok(Self { folder: folder.into(), writer })
+    }
+
+    /// Writes the weights in `f32` under their original names, gathering one tensor at a time.
+    ///
+    /// A model in the folder is replaced whole or not at all, and other files stay. Weights that
+    /// are not finite are an error.
+    pub fn write(&self, model: &LanguageModel) -> Result<()> {
+        model.eval()?;
+        let runtime = Runtime::current()?;
+        let tensors = fuse(model);
+        // The first process takes part in every gather, also once its disk has failed.
+        let mut draft = self.writer.as_ref().map(|writer| self.begin(writer, &tensors)).transpose();
+        for Fused { name, parts } in &tensors {
+            let data = join(parts)?;
+            check_finite(&data, name, &self.folder.join(WEIGHTS))?;
+            if let Ok(Some(Draft { weights, .. })) = &mut draft
+                && let Err(error) = weights.write(&data)
+            {
+                draft = Err(error.into());
             }
         }
-        if Runtime::current().map_err(meshloom_tensor::Error::from)?.client().process() != 0 {
-            return fused.iter().try_for_each(|(_, parts)| join(parts).map(drop));
+        let written = draft.and_then(|draft| draft.map_or(Ok(()), |draft| self.commit(draft)));
+        runtime.fail_together("exporting", written, Error::is_failure)
+    }
+
+    fn begin(&self, writer: &Writer, tensors: &[Fused<'_>]) -> Result<Draft> {
+        let replacement =
+            Replacement::begin(&self.folder).map_err(|error| failed(&self.folder, error))?;
+        for (name, contents) in &writer.files {
+            let added = replacement.add(name, contents);
+            added.map_err(|error| failed(&self.folder.join(name), error))?;
         }
+        let header = tensors.iter().map(|fused| (fused.name.clone(), joined_type(&fused.parts)));
+        let weights = TensorWriter::create(&replacement.path(WEIGHTS), header.collect())?;
+        Ok(Draft { weights, replacement })
+    }
 
-        fs::create_dir_all(folder).map_err(|error| failed(folder, error))?;
-        // The folder may be the very one that deferred weights are still read from.
-        let (draft, path) =
-            (folder.join("model.safetensors.draft"), folder.join("model.safetensors"));
-        let header = fused.iter().map(|(name, parts)| (name.clone(), joined_type(parts))).collect();
-        let mut writer = TensorWriter::create(&draft, header)?;
-        fused
-            .iter()
-            .try_for_each(|(_, parts)| Ok::<_, crate::Error>(writer.write(&join(parts)?)?))?;
-        writer.finish()?;
-        fs::rename(draft, &path).map_err(|error| failed(&path, error))?;
+    fn commit(&self, draft: Draft) -> Result<()> {
+        draft.weights.finish()?;
+        let old_files = files::of_model(&self.folder)?;
+        draft.replacement.commit(&old_files).map_err(|error| failed(&self.folder, error))
+    }
+}
 
-        let write = |name: &str, bytes: &[u8]| {
-            fs::write(folder.join(name), bytes).map_err(|e| failed(&folder.join(name), e))
-        };
+/// An export that lacks only the data of its weights.
+struct Draft {
+    weights: TensorWriter,
+    replacement: Replacement,
+}
+
+impl Writer {
+    fn new(config: &Config, origin: Option<&Repo>, folder: &Path) -> Result<Self> {
+        let lock = FolderLock::acquire(folder)?;
+        replace::recover(folder).map_err(|error| failed(folder, error))?;
+
+        let mut files = files::companions(origin)?;
         let mut config = config.clone();
         for key in ["dtype", "torch_dtype"] {
             config.set(key, "float32");
         }
-        write("config.json", config.to_json().as_bytes())?;
-        let Some(origin) = origin else {
-            write("tokenizer_config.json", br#"{"tokenizer_class": "PreTrainedTokenizerFast"}"#)?;
-            return write("tokenizer.json", Tokenizer::bytes_json().as_bytes());
-        };
-        for name in COMPANIONS {
-            // Only the tokenizer is worth failing for when the Hub is out of reach.
-            let found = origin
-                .find(name)
-                .or_else(|error| if name == COMPANIONS[0] { Err(error) } else { Ok(None) })?;
-            if let Some(path) = found {
-                write(name, &fs::read(&path).map_err(|error| crate::Error::file(&path, error))?)?;
-            }
+        files.insert(CONFIG.into(), config.to_json().into());
+
+        let old_files = files::of_model(folder)?;
+        if !old_files.is_empty() {
+            tracing::warn!(
+                "the export replaces the model in {}: {}",
+                folder.display(),
+                old_files.join(", ")
+            );
         }
-        Ok(())
+        Ok(Self { _lock: lock, files })
     }
+}
+
+fn fuse(model: &LanguageModel) -> Vec<Fused<'_>> {
+    let mut tensors = Vec::<Fused<'_>>::new();
+    for (path, tensor) in model.named_tensors() {
+        let name = model.stored(&path).name;
+        match tensors.iter_mut().rfind(|earlier| earlier.name == name) {
+            Some(earlier) => earlier.parts.push(tensor),
+            None => tensors.push(Fused { name, parts: vec![tensor] }),
+        }
+    }
+    tensors
 }
 
 fn joined_type(parts: &[&Tensor]) -> Type {
@@ -95,6 +160,6 @@ fn join(parts: &[&Tensor]) -> Result<Literal> {
     Ok(joined)
 }
 
-fn failed(path: &Path, error: std::io::Error) -> crate::Error {
+fn failed(path: &Path, error: io::Error) -> Error {
     meshloom_checkpoint::Error::Write { path: path.into(), cause: error.to_string() }.into()
 }

@@ -10,7 +10,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use ureq::Agent;
 use ureq::tls::{RootCerts, TlsConfig};
 
-use crate::{Error, Result};
+use crate::{Error, Result, replace};
 
 /// Where a model's files are: a folder, or a repository on the Hugging Face Hub.
 ///
@@ -61,11 +61,15 @@ impl Repo {
 
     /// The path of `file` if it is on this machine already.
     pub(crate) fn at_hand(&self, file: &str) -> Option<PathBuf> {
-        let folder = match &self.cache {
-            None => PathBuf::from(&self.name),
-            Some(cache) => cache.join("snapshots").join(cached_commit(cache)?),
-        };
-        Some(folder.join(file)).filter(|path| path.is_file())
+        self.local_path(file).filter(|path| path.is_file())
+    }
+
+    /// Where the file or folder `name` would be on this machine.
+    pub(crate) fn local_path(&self, name: &str) -> Option<PathBuf> {
+        match &self.cache {
+            None => replace::locate(self.name.as_ref(), name),
+            Some(cache) => Some(cache.join("snapshots").join(cached_commit(cache)?).join(name)),
+        }
     }
 
     fn download(&self, cache: &Path, file: &str) -> Result<Option<PathBuf>> {

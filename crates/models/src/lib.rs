@@ -19,12 +19,14 @@
 mod config;
 mod error;
 mod export;
+mod files;
 mod generate;
 mod gpt2;
 mod hub;
 mod language;
 mod layout;
 mod llama;
+mod replace;
 mod resnet;
 mod stacked;
 mod text;
@@ -33,6 +35,7 @@ mod weights;
 
 pub use config::Config;
 pub use error::{Error, Result};
+pub use export::Export;
 pub use generate::Generator;
 pub use gpt2::Gpt2;
 pub use hub::Repo;

@@ -2,6 +2,7 @@
 //! called by all of them, in the same order, and with one process does next to nothing.
 
 use std::collections::HashSet;
+use std::fmt::Display;
 use std::ops::Range;
 
 use meshloom_ir::Literal;
@@ -12,6 +13,9 @@ use crate::{Array, Error, Result, Runtime, copy_overlap};
 
 /// The bytes of its occasion that an exchange carries.
 const OCCASION: usize = 56;
+
+/// The most bytes that one call gathers. MPI's limit is 2 GiB, and a call holds its bytes twice.
+const BYTES_PER_CALL: usize = 64 << 20;
 
 impl Runtime {
     /// The number of processes that share the devices.
@@ -52,12 +56,56 @@ impl Runtime {
         }
     }
 
+    /// Gives `outcome` back, unless it is a success and another process has an error: then this
+    /// one fails with that one's message, and does not go on to wait for it. `is_failure` tells
+    /// which errors are [failures](Error::is_failure), so that all processes end alike.
+    pub fn fail_together<T, E: Display + From<Error>>(
+        &self,
+        occasion: &str,
+        outcome: Result<T, E>,
+        is_failure: impl Fn(&E) -> bool,
+    ) -> Result<T, E> {
+        // An error travels as one byte for `is_failure`, and then its text.
+        let mut report = Vec::new();
+        if let Err(error) = &outcome {
+            report.push(u8::from(is_failure(error)));
+            report.extend(error.to_string().bytes());
+        }
+        let sizes = self.exchange(occasion, report.len() as u64)?;
+        let sizes: Vec<_> = sizes.into_iter().map(|size| size as usize).collect();
+        let Some(first) = sizes.iter().position(|&size| size > 0) else { return outcome };
+        let reports = self.all_gather(occasion, report, &sizes)?;
+        outcome?;
+        let text = String::from_utf8_lossy(&reports[1..sizes[first]]);
+        let message = format!("in process {first}: {text}");
+        Err(if reports[0] == 1 { failure(message) } else { Error::Data(message) }.into())
+    }
+
+    /// Every process's `data`, of `sizes`, joined. Each call fills the next window of the result,
+    /// so there is no limit to its length.
     fn all_gather(&self, occasion: &str, data: Vec<u8>, sizes: &[usize]) -> Result<Vec<u8>> {
         let Some(others) = self.client().communicator() else { return Ok(data) };
-        let gathered = others.world().all_gather(data, sizes);
-        gathered.map_err(|error| {
-            failure(format!("process {} is {occasion}: {error}", others.process()))
-        })
+        let total = sizes.iter().sum();
+        let mut joined = Vec::with_capacity(total);
+        let mut remaining = sizes.to_vec();
+        let mut unsent = &data[..];
+        while joined.len() < total {
+            let mut room = BYTES_PER_CALL;
+            let mut shares = Vec::new();
+            for left in &mut remaining {
+                let share = room.min(*left);
+                room -= share;
+                *left -= share;
+                shares.push(share);
+            }
+            let (sent, rest) = unsent.split_at(shares[others.process()]);
+            unsent = rest;
+            let window = others.world().all_gather(sent.to_vec(), &shares).map_err(|error| {
+                failure(format!("process {} is {occasion}: {error}", others.process()))
+            })?;
+            joined.extend(window);
+        }
+        Ok(joined)
     }
 }
 

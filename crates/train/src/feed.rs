@@ -73,6 +73,14 @@ impl Feed {
         Self::new(&recipe, mesh, model, None)
     }
 
+    /// Words that tell this data from other data by its contents.
+    pub(crate) fn fingerprint(&self) -> String {
+        match self {
+            Self::Rows(rows) => rows.sampler.tokens().fingerprint(),
+            Self::Fixed(_) => "one fixed batch".into(),
+        }
+    }
+
     /// The batch that starts at training row `first`.
     pub(crate) fn training_batch(&self, first: usize) -> Batch {
         match self {

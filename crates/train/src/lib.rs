@@ -27,6 +27,7 @@ mod memory;
 mod recipe;
 mod report;
 mod resume;
+mod settings;
 mod step;
 mod trainer;
 
@@ -35,5 +36,7 @@ pub use error::{Error, Result};
 pub use memory::check_memory;
 pub use recipe::{Dataset, ModelSource, OptimizerKind, Recipe};
 pub use report::{StepReport, Summary};
+pub use resume::Resumed;
+pub use settings::ChangedSetting;
 pub use step::capture_step;
 pub use trainer::Trainer;

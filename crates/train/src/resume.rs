@@ -1,11 +1,20 @@
 //! A run's checkpoints: what they remember beside the tensors, and going on from one.
 
-use meshloom_checkpoint::{Checkpoints, Notes};
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 
-use crate::step::{Provenance, State};
+use meshloom_checkpoint::{Checkpoint, Checkpoints, Error as CheckpointError, Notes};
+use meshloom_models::Config;
+use meshloom_runtime::Runtime;
+use meshloom_tensor::Tree;
+
+use crate::settings::{ChangedSetting, Settings};
 use crate::{Recipe, Result};
 
 const ROWS: &str = "rows read";
+const OPTIMIZER: &str = "optimizer";
+/// The start of the notes that hold the model's `config.json`.
+const CONFIG: &str = "config.";
 
 /// Settings of `config.json` that may change without changing the model.
 const INCIDENTAL: [&str; 7] = [
@@ -18,6 +27,18 @@ const INCIDENTAL: [&str; 7] = [
     "task_specific_params",
 ];
 
+/// The checkpoint from which a run goes on.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Resumed {
+    /// Its folder.
+    pub path: PathBuf,
+    /// The step after which it was saved.
+    pub step: usize,
+    /// The settings that differ from the saved run's, of those that it remembers.
+    pub changes: Vec<ChangedSetting>,
+}
+
 /// How far a run has come.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Progress {
@@ -26,41 +47,120 @@ pub(crate) struct Progress {
     pub(crate) rows: usize,
 }
 
+/// Saves a run's state, and resumes it. All processes make the same calls, and fail together.
 pub(crate) struct Saver {
-    pub(crate) checkpoints: Checkpoints,
+    checkpoints: Checkpoints,
     /// What must be the same for a run to go on.
     identity: Notes,
-    saved_step: usize,
+    settings: Settings,
+    /// The checkpoint that was loaded, until its settings are compared.
+    loaded: Option<Checkpoint>,
+    /// The step that is on disk or on its way there, unless the last save failed.
+    saved_step: Option<usize>,
 }
 
 impl Saver {
-    pub(crate) fn new(recipe: &Recipe, origin: Option<&Provenance>) -> Option<Self> {
-        let checkpoints =
-            Checkpoints::new(recipe.checkpoint_dir.as_ref()?).keep_last(recipe.keep_last);
-        let config = origin.iter().flat_map(|origin| origin.config.entries());
-        let config = config
-            .filter(|(key, _)| !INCIDENTAL.contains(key))
-            .map(|(key, value)| (format!("config.{key}"), value));
-        let rows = [
-            ("seq", recipe.seq.to_string()),
-            ("order", format!("{:?}", recipe.order)),
-            ("seed", recipe.seed.to_string()),
-        ];
-        let identity = config.chain(rows.map(|(key, value)| (key.into(), value))).collect();
-        Some(Self { checkpoints, identity, saved_step: 0 })
+    pub(crate) fn new(folder: &Path, recipe: &Recipe, config: Option<&Config>) -> Self {
+        let mut identity = Notes::from([
+            ("seq".into(), recipe.seq.to_string()),
+            ("order".into(), format!("{:?}", recipe.order)),
+            ("seed".into(), recipe.seed.to_string()),
+            (OPTIMIZER.into(), format!("{:?}", recipe.optimizer)),
+        ]);
+        for (key, value) in config.into_iter().flat_map(Config::entries) {
+            if !INCIDENTAL.contains(&key) {
+                identity.insert(format!("{CONFIG}{key}"), value);
+            }
+        }
+        Self {
+            checkpoints: Checkpoints::new(folder).keep_last(recipe.keep_last).only_finite(),
+            identity,
+            settings: Settings::default(),
+            loaded: None,
+            saved_step: Some(0),
+        }
     }
 
-    /// Loads the newest checkpoint into `state` if the recipe resumes, and otherwise makes sure
-    /// that the folder holds no other run.
-    pub(crate) fn start(&mut self, recipe: &Recipe, state: &mut State) -> Result<Progress> {
-        use meshloom_checkpoint::Error::{Exists, Mismatch, Read, Write};
+    /// Locks the folder. Then loads the newest checkpoint into `state` if the recipe resumes, and
+    /// otherwise makes sure that the folder holds no other run.
+    pub(crate) fn start(&mut self, recipe: &Recipe, state: &mut impl Tree) -> Result<Progress> {
+        let Err(refusal) = self.checkpoints.lock() else { return self.load(recipe, state) };
+        // A run that is complete saves nothing, so it can be exported from a read-only folder.
+        let is_read_only = matches!(refusal, CheckpointError::Unwritable { .. });
+        let verdicts = Runtime::current()?.exchange("failing to lock", is_read_only.into())?;
+        let has_checkpoints = self.checkpoints.steps().is_ok_and(|steps| !steps.is_empty());
+        if verdicts.contains(&1) && recipe.resume && has_checkpoints {
+            let progress = self.load(recipe, state)?;
+            if progress.steps >= recipe.steps {
+                return Ok(progress);
+            }
+        }
+        Err(refusal.into())
+    }
+
+    /// Takes the settings that each checkpoint is to remember. If the run resumes, it compares them
+    /// with the saved ones, and warns of each change that affects training.
+    pub(crate) fn remember(&mut self, settings: Settings) -> Result<Option<Resumed>> {
+        self.settings = settings;
+        let Some(checkpoint) = self.loaded.take() else { return Ok(None) };
+        let changes = self.settings.changes_from(checkpoint.notes());
+        if Runtime::current()?.client().process() == 0 {
+            if !self.settings.are_in(checkpoint.notes()) {
+                tracing::warn!(
+                    "{} does not record its run's data and settings, so they are not compared",
+                    checkpoint.path().display()
+                );
+            }
+            for change in changes.iter().filter(|change| change.affects_training) {
+                tracing::warn!("this run differs from the saved one: {change}");
+            }
+        }
+        let path = checkpoint.path().into();
+        Ok(Some(Resumed { path, step: checkpoint.step() as usize, changes }))
+    }
+
+    /// Starts to save, unless this step is saved already.
+    pub(crate) fn save(&mut self, state: &impl Tree, progress: Progress) -> Result<()> {
+        if self.saved_step == Some(progress.steps) {
+            return Ok(());
+        }
+        let mut notes = self.settings.notes();
+        notes.extend(self.identity.clone());
+        notes.insert(ROWS.into(), progress.rows.to_string());
+        self.checkpoints.save(progress.steps as u64, state, notes)?;
+        self.saved_step = Some(progress.steps);
+        Ok(())
+    }
+
+    /// Reports a save that has failed, without waiting for one that is in progress.
+    pub(crate) fn poll(&mut self) -> Result<()> {
+        let outcome = self.checkpoints.poll();
+        self.share("checking on its save", outcome)
+    }
+
+    /// Waits until every process has written its part.
+    pub(crate) fn wait(&mut self) -> Result<()> {
+        let outcome = self.checkpoints.wait();
+        self.share("waiting for its save", outcome)
+    }
+
+    fn share(&mut self, occasion: &str, outcome: Result<(), CheckpointError>) -> Result<()> {
+        let outcome =
+            Runtime::current()?.fail_together(occasion, outcome, CheckpointError::is_failure);
+        if outcome.is_err() {
+            self.saved_step = None;
+        }
+        Ok(outcome?)
+    }
+
+    fn load(&mut self, recipe: &Recipe, state: &mut impl Tree) -> Result<Progress> {
         let folder = recipe.checkpoint_dir.clone().unwrap_or_default();
-        std::fs::create_dir_all(&folder)
-            .map_err(|error| Write { path: folder.clone(), cause: error.to_string() })?;
         if !recipe.resume {
-            let newest =
-                self.checkpoints.steps()?.pop().map(|step| folder.join(format!("step-{step:08}")));
-            return newest.map_or(Ok(Progress::default()), |path| Err(Exists { path }.into()));
+            let Some(newest) = self.checkpoints.steps()?.pop() else {
+                return Ok(Progress::default());
+            };
+            let path = folder.join(format!("step-{newest:08}"));
+            return Err(CheckpointError::Exists { path }.into());
         }
         let Some(checkpoint) = self.checkpoints.latest()? else {
             tracing::warn!(
@@ -69,31 +169,40 @@ impl Saver {
             );
             return Ok(Progress::default());
         };
-        let (path, mut notes) = (checkpoint.path().to_owned(), checkpoint.notes().clone());
-        let rows = notes.remove(ROWS).and_then(|rows| rows.parse().ok());
-        let rows = rows
-            .ok_or_else(|| Read { path: path.clone(), cause: "no training run saved it".into() })?;
-        let keys = std::collections::BTreeSet::from_iter(notes.keys().chain(self.identity.keys()));
-        let changed = keys.into_iter().filter_map(|key| {
-            let [was, is] =
-                [&notes, &self.identity].map(|notes| notes.get(key).map_or("null", String::as_str));
-            (was != is).then(|| format!("`{key}` was {was}, and is now {is}"))
-        });
-        let differences: Vec<_> = changed.chain(checkpoint.differences(state)).collect();
+        let path = checkpoint.path().to_owned();
+        let Some(rows) = checkpoint.notes().get(ROWS).and_then(|rows| rows.parse().ok()) else {
+            let cause = "no training run saved it".into();
+            return Err(CheckpointError::Read { path, cause }.into());
+        };
+        let mut differences = self.identity_changes(checkpoint.notes());
+        differences.extend(checkpoint.differences(state));
         if !differences.is_empty() {
-            return Err(Mismatch { path, differences }.into());
+            return Err(CheckpointError::Mismatch { path, differences }.into());
         }
-        (*state, self.saved_step) = (checkpoint.load(state)?, checkpoint.step() as usize);
-        Ok(Progress { steps: self.saved_step, rows })
+        *state = checkpoint.load(state)?;
+        let steps = checkpoint.step() as usize;
+        self.saved_step = Some(steps);
+        self.loaded = Some(checkpoint);
+        Ok(Progress { steps, rows })
     }
 
-    /// Starts to save, unless this step is saved already.
-    pub(crate) fn save(&mut self, state: &State, progress: Progress) -> Result<()> {
-        if std::mem::replace(&mut self.saved_step, progress.steps) == progress.steps {
-            return Ok(());
+    /// How the run that left `saved` differs in what must stay the same.
+    fn identity_changes(&self, saved: &Notes) -> Vec<String> {
+        let saved_config = saved.keys().filter(|key| key.starts_with(CONFIG));
+        let keys: BTreeSet<_> = self.identity.keys().chain(saved_config).collect();
+        let mut changes = Vec::new();
+        for key in keys {
+            // Release 0.1.0 does not note the optimizer. Its tensors tell all the same.
+            if key == OPTIMIZER && !saved.contains_key(key) {
+                continue;
+            }
+            let was = saved.get(key).map_or("null", String::as_str);
+            let is = self.identity.get(key).map_or("null", String::as_str);
+            if was != is {
+                let dashes = if key.starts_with(CONFIG) { "" } else { "--" };
+                changes.push(format!("`{dashes}{key}` was {was}, and is now {is}"));
+            }
         }
-        let notes =
-            self.identity.clone().into_iter().chain([(ROWS.into(), progress.rows.to_string())]);
-        Ok(self.checkpoints.save(progress.steps as u64, state, notes.collect())?)
+        changes
     }
 }

@@ -4,14 +4,16 @@ use std::sync::Mutex;
 use std::time::Instant;
 
 use meshloom_mesh::Mesh;
+use meshloom_models::Export;
 use meshloom_runtime::Runtime;
 use meshloom_sharding::Placement;
 use meshloom_tensor::{Tensor, Tree};
 
 use crate::feed::Feed;
 use crate::report::median;
-use crate::resume::{Progress, Saver};
-use crate::step::{Evaluation, Input, Model, Provenance, State, Step, evaluation, training_step};
+use crate::resume::{Progress, Resumed, Saver};
+use crate::settings::Settings;
+use crate::step::{Evaluation, Input, Model, State, Step, evaluation, training_step};
 use crate::{Error, Recipe, Result, StepReport, Summary, memory};
 
 /// A training run on the current runtime. Call [`step`](Self::step) until it gives `None` or you
@@ -19,13 +21,14 @@ use crate::{Error, Recipe, Result, StepReport, Summary, memory};
 pub struct Trainer {
     recipe: Recipe,
     mesh: Mesh,
-    origin: Option<Provenance>,
     feed: Feed,
     step: Step,
     evaluation: Evaluation,
     state: State,
     progress: Progress,
     saver: Option<Saver>,
+    resumed: Option<Resumed>,
+    export: Option<Export>,
     /// Set by a step whose numbers were not finite, after which the state is worthless.
     ruined: Option<StepReport>,
     compile_seconds: f64,
@@ -33,22 +36,31 @@ pub struct Trainer {
 }
 
 impl Trainer {
-    /// Reads the data, compiles the step, checks that it fits, and only then loads the weights.
+    /// Locks the folders that it will write to, reads the data, compiles the step, checks that it
+    /// fits, and only then loads the weights.
     pub fn new(recipe: Recipe, mesh: &Mesh) -> Result<Self> {
         recipe.check()?;
         let (runtime, (model, origin)) = (Runtime::current()?, Model::new(&recipe)?);
         let mut state = State::new(&recipe, mesh, &model)?;
         drop(model);
-        let mut saver = Saver::new(&recipe, origin.as_ref());
-        let progress = saver
-            .as_mut()
-            .map(|saver| saver.start(&recipe, &mut state))
-            .transpose()?
-            .unwrap_or_default();
-        if let Some(folder) = &recipe.export {
-            std::fs::create_dir_all(folder).map_err(|error| Error::file(folder, error))?;
-        }
+        let config = origin.as_ref().map(|origin| &origin.config);
+        let mut saver =
+            recipe.checkpoint_dir.as_ref().map(|folder| Saver::new(folder, &recipe, config));
+        let progress = match &mut saver {
+            Some(saver) => saver.start(&recipe, &mut state)?,
+            None => Progress::default(),
+        };
+        let export = match (&recipe.export, &origin) {
+            (Some(folder), Some(origin)) => {
+                Some(Export::prepare(&origin.config, origin.repo.as_ref(), folder)?)
+            }
+            _ => None,
+        };
         let feed = Feed::new(&recipe, mesh, &state.model, origin.as_ref())?;
+        let resumed = match &mut saver {
+            Some(saver) => saver.remember(Settings::new(&recipe, mesh, &feed.fingerprint()))?,
+            None => None,
+        };
 
         // Each process reads its own rows, so nothing later would notice that they are another run's.
         runtime.check_same("the settings", recipe.fingerprint().as_bytes())?;
@@ -74,13 +86,14 @@ impl Trainer {
         Ok(Self {
             recipe,
             mesh,
-            origin,
             feed,
             step,
             evaluation,
             state,
             progress,
             saver,
+            resumed,
+            export,
             ruined: None,
             compile_seconds,
             seconds,
@@ -90,6 +103,11 @@ impl Trainer {
     /// The mesh that the step runs on, which auto-sharding may have chosen.
     pub fn mesh(&self) -> &Mesh {
         &self.mesh
+    }
+
+    /// The checkpoint that the run goes on from, and how the settings differ from its run's.
+    pub fn resumed(&self) -> Option<&Resumed> {
+        self.resumed.as_ref()
     }
 
     /// The steps so far, resumed ones included.
@@ -104,11 +122,17 @@ impl Trainer {
 
     /// Runs the next step, and evaluates or starts to save if that is due. Gives `None` after the
     /// last. A loss that is not finite is an error, and its step is never saved.
+    ///
+    /// So is a save that has failed in the background. That leaves the state as it was: the run
+    /// may go on, or [finish](Self::finish) and so try again.
     pub fn step(&mut self) -> Result<Option<StepReport>> {
         self.check_finite()?;
         let (Progress { steps, rows }, recipe) = (self.progress, &self.recipe);
         if steps >= recipe.steps {
             return Ok(None);
+        }
+        if let Some(saver) = &mut self.saver {
+            saver.poll()?;
         }
         let (_span, start) =
             (tracing::info_span!("step", step = steps + 1).entered(), Instant::now());
@@ -146,20 +170,18 @@ impl Trainer {
             .contains(&1))
     }
 
-    /// Saves the last step, and exports the model if the run is complete.
+    /// Saves the last step, and exports the model if the run is complete. State that is not finite
+    /// is neither saved nor exported.
     pub fn finish(mut self) -> Result<Summary> {
         self.check_finite()?;
-        if let Some(saver) = &mut self.saver {
-            saver.save(&self.state, self.progress)?;
-            saver.checkpoints.wait()?;
+        // If one of the two fails, the other still keeps the work.
+        let saved = self.save_last_step();
+        let exported = self.export();
+        if let (Err(_), Err(error)) = (&saved, &exported) {
+            tracing::error!("{error}");
         }
-        let export =
-            self.recipe.export.as_ref().filter(|_| self.progress.steps >= self.recipe.steps);
-        if let (Some(folder), Model::Language(model), Some(origin)) =
-            (export, &self.state.model, &self.origin)
-        {
-            model.export(&origin.config, origin.repo.as_ref(), folder)?;
-        }
+        saved.and(exported)?;
+
         let own_peak = memory::peak_resident();
         let peaks = Runtime::current()?.exchange("finishing", own_peak.unwrap_or(0))?;
         let step_seconds = self.seconds.get(1..).and_then(median);
@@ -173,6 +195,26 @@ impl Trainer {
             parameter_bytes_per_device: memory::bytes_per_device(&self.state.model.tensors()),
             traces: self.step.traces(),
         })
+    }
+
+    fn save_last_step(&mut self) -> Result<()> {
+        let Some(saver) = &mut self.saver else { return Ok(()) };
+        if let Err(error) = saver.wait() {
+            tracing::warn!("a save failed, and the last step gets a try of its own: {error}");
+        }
+        saver.save(&self.state, self.progress)?;
+        saver.wait()
+    }
+
+    fn export(&self) -> Result<()> {
+        let (Some(export), Model::Language(model)) = (&self.export, &self.state.model) else {
+            return Ok(());
+        };
+        if self.progress.steps < self.recipe.steps {
+            tracing::warn!("the run is not complete, so its model is not exported");
+            return Ok(());
+        }
+        Ok(export.write(model)?)
     }
 
     fn held_out_loss(&self) -> Result<f32> {

@@ -81,6 +81,10 @@ impl Sampler {
         self.window(self.training + row)
     }
 
+    pub(crate) fn tokens(&self) -> &Tokens {
+        &self.tokens
+    }
+
     fn window(&self, index: usize) -> Result<Vec<i32>> {
         self.tokens.read(index * self.seq..(index + 1) * self.seq + 1)
     }

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use memmap2::Mmap;
 use meshloom_models::Tokenizer;
+use xxhash_rust::xxh3::Xxh3;
 
 use super::npy::Packing;
 use super::tokenize::{self, Packer};
@@ -13,6 +14,11 @@ use crate::{Error, Result};
 
 /// So many ids of a file are checked when it is opened; the others when a batch reads them.
 const CHECKED_AT_ONCE: usize = 1 << 24;
+
+/// A fingerprint covers so many evenly spaced runs of ids: all of a stream that is no longer than
+/// `CHECKED_AT_ONCE`, and as many ids of a longer one.
+const SAMPLED_RUNS: usize = 1 << 10;
+const RUN_LENGTH: usize = CHECKED_AT_ONCE / SAMPLED_RUNS;
 
 /// What reading data has to know of the model.
 pub struct Vocabulary<'a> {
@@ -98,6 +104,22 @@ impl Tokens {
         (range.start..range.end.min(self.len())).map(|index| self.id(index)).collect()
     }
 
+    /// Words that tell this stream from others by its ids, whatever its file's name and type.
+    pub(crate) fn fingerprint(&self) -> String {
+        let Stream::Packed(bytes, packing) = &self.stream else { return "synthetic".into() };
+        let bytes = (**bytes).as_ref();
+        let length = self.len();
+        let last_start = length.saturating_sub(RUN_LENGTH);
+        let runs = length.div_ceil(RUN_LENGTH).min(SAMPLED_RUNS);
+        let mut hasher = Xxh3::new();
+        for run in 0..runs {
+            let start = last_start * run / (runs - 1).max(1);
+            let ids = (start..length.min(start + RUN_LENGTH)).map(|at| packing.read(bytes, at));
+            hasher.update(&Vec::from_iter(ids.flat_map(|id| (id as u32).to_le_bytes())));
+        }
+        format!("{length} tokens with the hash {:016x}", hasher.digest())
+    }
+
     fn id(&self, index: usize) -> Result<i32> {
         let vocabulary = self.vocabulary;
         let id = match &self.stream {
@@ -145,6 +167,25 @@ mod tests {
         assert_eq!(open("a.bin", &[7, 0, 1, 1]), Ok(vec![7, 257]));
         assert_eq!(open("a.npy", &npy("|u1", &[7, 200])), Ok(vec![7, 200]));
         assert_eq!(open("a.NPY", &npy(">i4", &[0, 0, 0, 7, 0, 0, 1, 1])), Ok(vec![7, 257]));
+    }
+
+    #[test]
+    fn a_fingerprint_follows_the_ids_and_not_their_type() {
+        let fingerprint = |bytes: Vec<u8>, width| {
+            let stream = Stream::Packed(Box::new(bytes), Packing::plain(width));
+            Tokens { name: String::new(), vocabulary: 256, stream }.fingerprint()
+        };
+        // Checkpoints hold these words, so other words for the same ids would be a false alarm.
+        assert_eq!(fingerprint(vec![7, 9], 1), "2 tokens with the hash 6e2dba0ba6f73d1f");
+        assert_eq!(fingerprint(vec![7, 0, 9, 0], 2), fingerprint(vec![7, 9], 1));
+
+        let length = 2 * RUN_LENGTH + 5;
+        let of_zeros = fingerprint(vec![0; length], 1);
+        for changed in [0, RUN_LENGTH - 1, RUN_LENGTH, 2 * RUN_LENGTH, length - 1] {
+            let mut ids = vec![0; length];
+            ids[changed] = 1;
+            assert_ne!(fingerprint(ids, 1), of_zeros, "id {changed} does not count");
+        }
     }
 
     #[test]
