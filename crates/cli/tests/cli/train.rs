@@ -1,38 +1,11 @@
-//! `meshloom train` as a process: its output, its exit status, signals and crashes.
+//! `meshloom train`: its output, its exit status and crashes.
 
-use std::io::{BufRead, BufReader};
-use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::Stdio;
 use std::time::Duration;
 
 use serde_json::Value;
 
-/// A run with dropout, shuffling and Adam on a very small model, all within `folder`.
-fn tiny(folder: &Path, flags: &str) -> Command {
-    let config = r#"{"model_type": "gpt2", "vocab_size": 256, "n_embd": 8, "n_head": 2, "n_layer": 1, "n_positions": 8}"#;
-    std::fs::write(folder.join("config.json"), config).unwrap();
-    let run = "train --model . --from-scratch --data synthetic --order shuffled --batch 2 --seq 8 --mesh fsdp=2 --json";
-    meshloom(folder, &format!("{run} {flags}"))
-}
-
-fn meshloom(folder: &Path, arguments: &str) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_meshloom"));
-    command.current_dir(folder).args(arguments.split_whitespace()).stdout(Stdio::piped());
-    command
-}
-
-fn lines(child: &mut Child) -> impl Iterator<Item = Value> + use<> {
-    BufReader::new(child.stdout.take().unwrap())
-        .lines()
-        .map(|line| serde_json::from_str(&line.unwrap()).unwrap())
-}
-
-fn json(command: &mut Command) -> Vec<Value> {
-    let mut child = command.spawn().unwrap();
-    let all = lines(&mut child).collect();
-    assert!(child.wait().unwrap().success());
-    all
-}
+use crate::support::*;
 
 #[test]
 fn the_built_in_model_learns_is_traced_and_generates_after_export() {
@@ -89,31 +62,6 @@ fn the_status_tells_a_wrong_call_from_a_failure() {
             output.status.code() == Some(status) && message.contains(words),
             "{arguments}: {message}"
         );
-    }
-}
-
-#[test]
-fn a_signal_saves_the_step_at_which_it_stops() {
-    for signal in ["-INT", "-TERM"] {
-        let folder = tempfile::tempdir().unwrap();
-        let mut child =
-            tiny(folder.path(), "--steps 1000000 --checkpoint-dir run").spawn().unwrap();
-        let mut printed = lines(&mut child).peekable();
-        printed.peek();
-        assert!(
-            Command::new("sh")
-                .args(["-c", &format!("kill {signal} {}", child.id())])
-                .status()
-                .unwrap()
-                .success()
-        );
-        let last = printed.filter_map(|line| line["step"].as_u64()).last().unwrap();
-        assert!(child.wait().unwrap().success());
-        let resumed = json(&mut tiny(
-            folder.path(),
-            &format!("--steps {} --checkpoint-dir run --resume", last + 1),
-        ));
-        assert_eq!(resumed[0]["step"], last + 1);
     }
 }
 

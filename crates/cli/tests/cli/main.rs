@@ -1,0 +1,9 @@
+//! The command as a process, with one module a topic.
+
+mod accidents;
+mod export;
+mod hub;
+mod inspect;
+mod programs;
+mod support;
+mod train;
