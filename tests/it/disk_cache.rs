@@ -4,14 +4,24 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
+use meshloom::ir::{Graph, Op, UnaryOp};
 use meshloom::nn::{Linear, Sgd};
 use meshloom::prelude::*;
+use meshloom::runtime::Settings;
 
 use crate::support::*;
 
+fn cached_in(folder: &Path) -> Settings {
+    settings(&[("MESHLOOM_CACHE_DIR", folder.to_str().unwrap())])
+}
+
 /// Takes one training step, and says whether its executable came from the folder.
 fn step_hits(folder: &Path, client: Altered, options: CaptureOptions) -> bool {
-    client.start(settings(&[("MESHLOOM_CACHE_DIR", folder.to_str().unwrap())]));
+    client.start(cached_in(folder));
+    step_hits_on_current_runtime(options)
+}
+
+fn step_hits_on_current_runtime(options: CaptureOptions) -> bool {
     let step = compile_mut(|layer: &mut Linear, x: &Tensor| {
         let (_, gradients) = value_and_grad(layer, |layer| layer.forward(x).sum(..));
         Sgd::new(0.5).update(layer, &gradients);
@@ -52,6 +62,38 @@ fn five_fresh_processes_share_one_entry_and_any_change_misses() {
         CaptureOptions::new()
     ));
     assert!(usual());
+}
+
+#[test]
+fn a_hit_runs_the_stored_executable_and_compiles_nothing() {
+    let folder = tempfile::tempdir().unwrap();
+    let sine_of_zero = |change| {
+        Altered { change, ..Altered::new() }.start(cached_in(folder.path()));
+        values(&compile(|x: &Tensor| x.sin()).call(&floats([0.0])).unwrap())
+    };
+    // A compiler that takes cosines for sines marks the executable as its own.
+    let mistaken = |graph: &Graph| {
+        let swap = |op: &Op| match op {
+            Op::Unary(UnaryOp::Sin) => Op::Unary(UnaryOp::Cos),
+            other => other.clone(),
+        };
+        graph.rewrite(|b, node, x| b.try_node(swap(&node.op), x, Vec::new())).unwrap()
+    };
+    assert_eq!(sine_of_zero(mistaken), [1.0]);
+    assert_eq!(sine_of_zero(|_| panic!("it is compiled again")), [1.0]);
+}
+
+#[test]
+#[ignore = "needs `cargo xtask plugins`"]
+fn xla_restores_its_own_executable() {
+    let folder = tempfile::tempdir().unwrap();
+    let hits = || {
+        let mut settings = cached_in(folder.path());
+        settings.backend = "xla-cpu".into();
+        Runtime::start(settings).unwrap().make_current();
+        step_hits_on_current_runtime(CaptureOptions::new())
+    };
+    assert_eq!([hits(), hits()], [false, true]);
 }
 
 #[test]

@@ -1,12 +1,15 @@
 //! Several processes on loopback. Each test starts copies of itself, and runs its body in them.
 
+use std::fs::File;
 use std::path::Path;
 use std::process::Command;
+use std::sync::Arc;
 use std::time::Duration;
 
 use meshloom::checkpoint::{Checkpoints, Notes};
-use meshloom::ir::Literal;
+use meshloom::ir::{Literal, Type};
 use meshloom::prelude::*;
+use meshloom::runtime::{CompileOptions, Plan, Region};
 use meshloom::train::Trainer;
 
 use crate::support::*;
@@ -152,21 +155,96 @@ fn saving_alone_beside_a_step_ends_both_in_time() {
 }
 
 #[test]
+fn what_fails_in_one_process_fails_in_all_and_publishes_nothing() {
+    assert_succeeds(launch(2, 60, |process, folder| {
+        let mut recipe = runs("tiny-gpt2").remove(0).0;
+        let other_job = File::create(folder.join(".meshloom.lock")).unwrap();
+        if process == 1 {
+            other_job.lock().unwrap();
+        }
+        Runtime::current().unwrap().exchange("waiting for the lock", 0).unwrap();
+        recipe.export = Some(folder.into());
+        assert_says(Trainer::new(recipe.clone(), &mesh("data=2")), &["another run"]);
+        recipe.checkpoint_dir = recipe.export.take();
+        let refusal = Trainer::new(recipe, &mesh("data=2")).err().unwrap();
+        assert!(!refusal.is_failure() && refusal.to_string().contains("another run"));
+
+        // Only the second process holds the NaN.
+        let mut checkpoints = Checkpoints::new(folder.join("run")).only_finite();
+        let split = |last| floats([1.0, last]).mark_sharding(&mesh("x=2"), spec!["x"]);
+        checkpoints.save(1, &split(f32::NAN), Notes::new()).unwrap();
+        let failure = checkpoints.save(2, &split(2.0), Notes::new()).unwrap_err();
+        assert!(failure.is_failure(), "{failure}");
+        assert_eq!(checkpoints.steps().unwrap(), [0; 0]);
+        assert!(process == 0 || failure.to_string().contains("not finite"), "{failure}");
+    }));
+}
+
+#[test]
+fn a_tensor_is_gathered_in_as_many_calls_as_it_needs() {
+    assert_succeeds(launch(3, 120, |_, _| {
+        // These 72 MB take two calls, and the first ends within the last process's part.
+        let rows = 4501;
+        let ty = Type::new(DType::U32, [rows, 4000]);
+        let numbered = Tensor::deferred(ty, |region: &Region, out: &mut [u8]| {
+            for (row, bytes) in region[0].clone().zip(out.chunks_exact_mut(16_000)) {
+                bytes.copy_from_slice(&(row as u32).to_le_bytes().repeat(4000));
+            }
+            Ok(())
+        });
+        let expected = numbered.to_literal().unwrap();
+        let gathered = numbered.mark_sharding(&mesh("x=3"), spec!["x", _]).gather().unwrap();
+        assert!(gathered.bytes() == expected.bytes());
+    }));
+}
+
+#[test]
 fn every_process_finds_the_same_plan_or_the_size_needed() {
-    assert_succeeds(launch(2, 60, |_, _| {
+    assert_succeeds(launch(2, 60, |process, _| {
+        let runtime = Runtime::current().unwrap();
         let layer = |memory_limit| {
-            let mut compiler = meshloom::runtime::CompileOptions::default();
-            (compiler.auto, compiler.memory_limit) = (true, memory_limit);
-            compile(|(x, w): &(Tensor, Tensor)| x.matmul(w))
+            let mut compiler = CompileOptions::default();
+            compiler.auto = true;
+            compiler.memory_limit = memory_limit;
+            compile(|(x, w): &(Tensor, Tensor)| x.matmul(w).sum(0))
                 .with(CaptureOptions::new().mesh(&mesh("x=2,y=4")).compiler(compiler))
         };
         let inputs = (Tensor::ones([4096, 2]), iota([2, 2]));
-        let plan = format!("{:?}", layer(None).prepare(&inputs).unwrap().unwrap());
-        Runtime::current().unwrap().check_same("the plan", plan.as_bytes()).unwrap();
-        assert_values(&layer(None).call(&inputs).unwrap(), [2, 4].repeat(4096));
-        assert_says(
-            layer(Some(10)).call(&inputs),
-            &["no plan fits in 10 bytes", "smallest limit that works"],
-        );
+        let plan = |memory_limit| {
+            let computation = layer(memory_limit).computation(&inputs).unwrap();
+            Plan::new(&computation, &runtime.client().target()).unwrap()
+        };
+        let compare = |plan: &Plan| {
+            let mut text = plan.lowered.mesh.to_string();
+            for tensor in &plan.tensors {
+                text += &tensor.placement.to_xla();
+            }
+            for task in &plan.lowered.tasks {
+                text += &task.graph.to_string();
+            }
+            runtime.check_same("the plan", text.as_bytes())
+        };
+
+        // This leaves room only for an eighth of the 32 KiB of `x`, which several layouts give.
+        let limit = Some(16 << 10);
+        let tight = plan(limit);
+        compare(&tight).unwrap();
+        assert_eq!(tight.tensors[0].shard_bytes, 4096);
+        assert!(!tight.collectives.is_empty());
+        let executable = layer(limit).prepare(&inputs).unwrap().unwrap();
+        assert_eq!(executable.input_placements()[0], tight.tensors[0].placement);
+        assert_values(&layer(limit).call(&inputs).unwrap(), [2 * 4096, 4 * 4096]);
+
+        // The comparison can fail: it sees one op of a per-device program change.
+        let mut odd = tight.clone();
+        if process == 1 {
+            let program = odd.lowered.tasks[0].graph.to_string().replacen("Sum", "Max", 1);
+            odd.lowered.tasks[0].graph = Arc::new(program.parse().unwrap());
+        }
+        assert_says(compare(&odd), &["differ in the plan"]);
+
+        let refusal = layer(Some(10)).call(&inputs).unwrap_err().to_string();
+        runtime.check_same("the size needed", refusal.as_bytes()).unwrap();
+        assert!(refusal.contains("no plan fits in 10 bytes") && refusal.contains("smallest limit"));
     }));
 }

@@ -176,16 +176,14 @@ impl Client for Altered {
     fn compile(&self, program: &Program) -> backend::Result<Arc<dyn Executable>> {
         let mut changed = program.clone();
         changed.graph = (self.change)(&program.graph).into();
-        Ok(Arc::new(Storable(self.inner.compile(&changed)?, program.graph.to_string())))
+        Ok(Arc::new(Storable(self.inner.compile(&changed)?, changed.graph.to_string())))
     }
 
+    /// The interpreter runs the stored text. The program's own graph and `change` play no part.
     fn deserialize(&self, program: &Program, bytes: &[u8]) -> backend::Result<Arc<dyn Executable>> {
-        assert_eq!(
-            bytes,
-            program.graph.to_string().as_bytes(),
-            "this is another program's executable"
-        );
-        self.compile(program)
+        let mut stored = program.clone();
+        stored.graph = Arc::new(str::from_utf8(bytes).unwrap().parse().unwrap());
+        self.inner.compile(&stored)
     }
 }
 
