@@ -36,8 +36,9 @@ pub(crate) struct Replacement {
 }
 
 impl Replacement {
-    /// Starts an empty journal. The caller holds the folder's lock, and has called [`recover`].
+    /// Starts an empty journal. The caller holds the folder's lock.
     pub(crate) fn begin(folder: &Path) -> io::Result<Self> {
+        recover(folder)?;
         let replacement = Self { folder: folder.into(), draft: folder.join(DRAFT) };
         for part in [NEW, STALE, OLD] {
             fs::create_dir_all(replacement.draft.join(part))?;
