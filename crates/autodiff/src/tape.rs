@@ -169,5 +169,6 @@ pub(crate) fn pullback_graph(
 /// Hands `values` out in order to the places whose flag is set.
 pub(crate) fn spread(flags: &[bool], values: &[Value]) -> Cotangents {
     let mut values = values.iter().copied();
-    flags.iter().map(|&flag| flag.then(|| values.next()).flatten()).collect()
+    let mut next = || values.next().expect("there is a value for each flag that is set");
+    flags.iter().map(|&flag| flag.then(&mut next)).collect()
 }

@@ -99,8 +99,9 @@ impl<M: Tree> AdamW<M> {
         for parameter in parameters {
             let gradient = &parameter.gradient;
             let dtype = gradient.dtype();
-            let first = &firsts[parameter.place] * beta1 + gradient * (1.0 - beta1);
-            let second = &seconds[parameter.place] * beta2 + gradient.square() * (1.0 - beta2);
+            let first = firsts[parameter.place].cast(dtype) * beta1 + gradient * (1.0 - beta1);
+            let second =
+                seconds[parameter.place].cast(dtype) * beta2 + gradient.square() * (1.0 - beta2);
             let size = (&step_size * parameter.rate_scale).cast(dtype);
             let step = &first * size / (second.sqrt() * second_scale.cast(dtype) + self.epsilon);
             let kept = 1.0 - &self.rate * (parameter.rate_scale * parameter.weight_decay);

@@ -66,6 +66,14 @@ impl MasterWeights {
         };
         let weight = parameter.weight.cast(DType::F32);
         let Some(copy) = self.0.get(&parameter.path) else { return weight };
+        if copy.shape() != weight.shape() {
+            return Tensor::invalid(format!(
+                "{OTHER_MODEL}, in which `{}` has the shape {:?}, not {:?}",
+                parameter.path,
+                copy.shape(),
+                weight.shape()
+            ));
+        }
         // Rounding the copy and comparing would be plainer, but XLA may skip a rounding.
         let largest_error = weight.abs() * rounding.relative + rounding.absolute;
         (copy - &weight).abs().le(largest_error).select(copy, weight)

@@ -133,7 +133,8 @@ impl<'a> Model<'a> {
     /// The place between use `index` and the next that the fewest bytes cross; the last of equals.
     fn narrowest(&self, index: usize) -> usize {
         let places = self.uses[index].at + 1..=self.uses[index + 1].at;
-        places.rev().min_by_key(|&place| self.crossing[place]).unwrap_or_default()
+        let narrowest = places.rev().min_by_key(|&place| self.crossing[place]);
+        narrowest.expect("the uses are at rising places")
     }
 
     /// Cuts between layers, or in a model without a list of layers, between modules.

@@ -106,10 +106,18 @@ fn write(
         };
         map.extend(node.results.iter().copied().zip(results));
     }
-    let output = |value: &Value| {
-        map.get(value).copied().unwrap_or_else(|| b.full(graph.ty(*value).clone(), 0))
-    };
-    let outputs: Vec<_> = gives.iter().map(output).collect();
+    let mut outputs = Vec::new();
+    for value in &gives {
+        outputs.push(match map.get(value) {
+            Some(&computed) => computed,
+            // A task that gives a sum over microbatches without adding to it starts that sum.
+            None if is_sum(&value) => b.full(graph.ty(*value).clone(), 0),
+            None => {
+                let problem = format!("a task of rank {rank} gives a value that it does not have");
+                return Err(crate::Error::Cut(problem));
+            }
+        });
+    }
     let program = combine_collectives(&simplify(&b.finish(outputs)?)?)?;
 
     let places: HashMap<_, _> = takes.iter().copied().zip(0..).collect();

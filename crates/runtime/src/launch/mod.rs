@@ -100,6 +100,11 @@ impl Launcher {
             .map(|lane| vec![vec![None; lane.rank.slots]; lane.local.len()])
             .collect();
         for (buffers, places) in inputs.zip(&self.inputs) {
+            if buffers.len() != places.len() {
+                let problem =
+                    format!("an input has {} buffers, not {}", buffers.len(), places.len());
+                return Err(failure(problem));
+            }
             for (buffer, place) in buffers.into_iter().zip(places) {
                 slots[place.lane][place.device][place.slot] = Some(buffer);
             }
