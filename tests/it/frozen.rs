@@ -111,7 +111,7 @@ fn a_weight_that_no_gradient_reaches_is_not_decayed() {
         let loss = |w: &Vec<Tensor>| {
             let recomputed = remat(|| &w[0] * w[1].stop_gradient());
             let (looped, ()) =
-                scan(&recomputed, &iota([2]), |x, _| (x * w[2].stop_gradient() + &w[3] * 0, ()));
+                scan(&recomputed, &iota([2]), |x, _| (x * w[2].stop_gradient() + &w[3] * 0.0, ()));
             cond(&w[4].sum(..).gt(0), || looped.sum(..), || w[4].stop_gradient().sum(..))
         };
         value_and_grad(model, loss).1

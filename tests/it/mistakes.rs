@@ -61,6 +61,11 @@ fn an_optimizer_or_gradients_for_another_model_are_an_error() {
     AdamW::new(&[Some(floats([1])), None], 0.1).update(&mut renamed, &gradients);
     assert_says(renamed.eval(), &["`0` where this one has `1`"]);
 
+    let narrow = |size| Tensor::full(DType::BF16, [size], 1);
+    let mut weight = narrow(1);
+    Sgd::for_model(&narrow(3), 0.1).update(&mut weight, &narrow(1));
+    assert_says(weight.check(), &["optimizer was made for another model", "[3], not [1]"]);
+
     let step = compile_mut(|(sgd, model): &mut (Sgd<Vec<Tensor>>, Vec<Tensor>), (): &()| {
         let gradients = model.clone();
         sgd.update(model, &gradients);

@@ -126,37 +126,24 @@ fn a_run_with_frozen_and_16_bit_weights_resumes_exactly() {
     assert_says(checkpoint.load(&template), &["`0.first.0` was f32[0]"]);
 }
 
-/// The tensors of `AdamW` in release 0.1: moments of the model's own types, for all of its tensors.
-#[derive(Clone, Tree)]
-struct ReleasedAdamW<M> {
-    rate: Tensor,
-    steps: Tensor,
-    first: M,
-    second: M,
-}
-
 #[test]
-fn state_with_16_bit_moments_and_moments_of_buffers_loads_and_goes_on() {
+fn stored_state_with_16_bit_moments_and_moments_of_buffers_loads_and_goes_on() {
     let mesh = start("x=2");
-    let model = (BatchNorm::new(3), Tensor::full(DType::BF16, [3], 1), ints([7]));
-    let filled = |value: f64| model.map(|like| Tensor::full(like.dtype(), like.shape(), value));
-    let released = ReleasedAdamW {
-        rate: Tensor::scalar(0.125f32),
-        steps: Tensor::scalar(1_000_000),
-        first: filled(0.5),
-        second: filled(0.25),
-    };
-    let (_folder, checkpoint) = saved(&(released, model.clone()));
-
-    let sharded = model.shard(&mesh, &Layout::new().fsdp("x")).unwrap();
-    let (mut adam, mut loaded) = checkpoint.load(&(AdamW::new(&sharded, 0.0), sharded)).unwrap();
+    let model = (BatchNorm::new(3), Tensor::full(DType::BF16, [3], 0), ints([0]));
+    let model = model.shard(&mesh, &Layout::new().fsdp("x")).unwrap();
+    let template = (AdamW::new(&model, 0.0), Sgd::with_momentum(&model, 0.0, 0.5), model);
+    let checkpoint = Checkpoint::open(&fixture("optimizers-format-1")).unwrap();
+    let (mut adam, mut sgd, mut model) = checkpoint.load(&template).unwrap();
     assert_eq!(adam.first.1.dtype(), DType::F32);
     assert_eq!(flat(&adam.first), [0.5; 9]);
 
-    // These moments are steady under a gradient of 0.5, so the step is the rate.
+    // The state of both is steady under this gradient, so each takes a step of its rate, 0.125.
+    let gradients = model.map(|like| Tensor::full(like.dtype(), like.shape(), 0.5));
     adam.weight_decay = 0.0;
-    adam.update(&mut loaded, &filled(0.5));
-    assert_values(&loaded.1, [0.875; 3]);
-    assert_values(&loaded.0.weight, [0.875; 3]);
-    assert_values(&loaded.0.running_var, [1; 3]);
+    adam.update(&mut model, &gradients);
+    sgd.update(&mut model, &gradients);
+    assert_values(&model.1, [0.75; 3]);
+    assert_values(&model.0.weight, [0.75; 3]);
+    assert_values(&model.0.running_var, [1; 3]);
+    assert_values(&model.2, [7]);
 }

@@ -135,7 +135,7 @@ fn the_backward_pass_of_a_loop_replays_each_iterations_mask() {
     fn loss(weights: &Tensor, rows: &Tensor, recomputes: bool) -> (Tensor, Tensor) {
         let key = Key::new(9);
         let mut pass = Pass::training(DType::F32, &key);
-        let (total, ()) = scan(&(rows * 0), weights, |total, weight| {
+        let (total, ()) = scan(&rows.zeros_like(), weights, |total, weight| {
             let mut layer = || pass.dropout(rows * weight, 0.5);
             (total + if recomputes { remat(layer) } else { layer() }, ())
         });
