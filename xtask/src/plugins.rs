@@ -13,32 +13,53 @@ use crate::shell;
 pub(crate) struct Args {
     /// Also fetch the TPU and CUDA plugins, and what the latter needs to compile.
     #[arg(long)]
-    pub all: bool,
+    all: bool,
 }
 
-const CPU: [&str; 1] = ["xla-cpu-pjrt==0.0.1"];
-const ACCELERATORS: [&str; 4] = [
-    "libtpu==0.0.55",
-    "jax-cuda13-pjrt==0.12.1",
-    "nvidia-cuda-nvcc==13.5.37",
-    "nvidia-nvvm==13.5.79",
-];
+/// Which backend a wheel is for.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Plugin {
+    Cpu,
+    Gpu,
+    Tpu,
+}
+
+impl Plugin {
+    pub(crate) const ALL: [Self; 3] = [Self::Cpu, Self::Gpu, Self::Tpu];
+
+    fn wheels(self) -> &'static [&'static str] {
+        match self {
+            Self::Cpu => &["xla-cpu-pjrt==0.0.1"],
+            Self::Gpu => {
+                &["jax-cuda13-pjrt==0.12.1", "nvidia-cuda-nvcc==13.5.37", "nvidia-nvvm==13.5.79"]
+            }
+            Self::Tpu => &["libtpu==0.0.55"],
+        }
+    }
+
+    /// Fetches its wheels, unless they are there.
+    pub(crate) fn fetch(self) -> Result<()> {
+        for wheel in self.wheels() {
+            fetch(wheel, &folder()?).with_context(|| format!("cannot fetch {wheel}"))?;
+        }
+        Ok(())
+    }
+}
 
 pub(crate) fn run(args: &Args) -> Result<()> {
-    let folder = folder().context("neither XDG_CACHE_HOME nor HOME is set")?;
-    let mut wanted = CPU.iter().chain(ACCELERATORS.iter().filter(|_| args.all));
-    wanted.try_for_each(|wheel| {
-        fetch(wheel, &folder).with_context(|| format!("cannot fetch {wheel}"))
-    })?;
-    eprintln!("The plugins are in {}.", folder.display());
+    for plugin in if args.all { &Plugin::ALL[..] } else { &[Plugin::Cpu] } {
+        plugin.fetch()?;
+    }
+    eprintln!("The plugins are in {}.", folder()?.display());
     Ok(())
 }
 
 /// The same as `meshloom_pjrt::plugin_folder`, which would be slow to build for this.
-fn folder() -> Option<PathBuf> {
+fn folder() -> Result<PathBuf> {
     let cache =
         std::env::var_os("XDG_CACHE_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
-    Some(cache.or_else(|| Some(std::env::home_dir()?.join(".cache")))?.join("meshloom/plugins"))
+    let cache = cache.or_else(|| Some(std::env::home_dir()?.join(".cache")));
+    Ok(cache.context("neither XDG_CACHE_HOME nor HOME is set")?.join("meshloom/plugins"))
 }
 
 /// Unpacks a wheel beside the others, as pip would, unless its mark says that this has been done.

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::plugins;
+use crate::plugins::Plugin;
 use crate::shell::{self, cargo};
 
 /// Runs the tests and the doctests, and installs nextest first if it is missing.
@@ -21,21 +21,39 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         eprintln!("Installing cargo-nextest; this happens once.");
         shell::run(&mut cargo("install --locked --debug cargo-nextest"))?;
     }
-    let fetched = plugins::run(&plugins::Args { all: args.all });
-    let has_plugin = fetched.is_ok();
-    match fetched {
-        Err(error) if !args.all => eprintln!("The tests of `xla-cpu` will be skipped: {error:#}"),
-        fetched => fetched?,
-    }
-    let (features, ignored) = if args.all { ("--all-features", "all") } else { ("", "default") };
-    let tests = format!("nextest run --workspace {features} --run-ignored {ignored}");
-    shell::run(cargo(&tests).args(&args.nextest))?;
-    // These are marked as ignored, so that a run without the plugin shows them as skipped.
-    if has_plugin && !args.all && args.nextest.is_empty() {
-        shell::run(&mut cargo("nextest run --workspace --run-ignored only xla_cpu_"))?;
+    let features = if args.all { "--all-features" } else { "" };
+    if args.all {
+        run_all_tests(&args.nextest)?;
+    } else {
+        run_default_tests(&args.nextest)?;
     }
     if args.nextest.is_empty() {
         shell::run(&mut cargo(&format!("test --doc --workspace {features}")))?;
     }
     Ok(())
+}
+
+fn run_default_tests(arguments: &[String]) -> Result<()> {
+    shell::run(cargo("nextest run --workspace").args(arguments))?;
+    if !arguments.is_empty() {
+        return Ok(());
+    }
+    // These are marked as ignored, so that a run without the plugin shows them as skipped.
+    match Plugin::Cpu.fetch() {
+        Ok(()) => shell::run(&mut cargo("nextest run --workspace --run-ignored only xla_cpu_"))?,
+        Err(error) => eprintln!("The tests of `xla-cpu` are skipped: {error:#}"),
+    }
+    Ok(())
+}
+
+fn run_all_tests(arguments: &[String]) -> Result<()> {
+    Plugin::Cpu.fetch()?;
+    Plugin::Gpu.fetch()?;
+    let mut tests = cargo("nextest run --workspace --all-features --run-ignored all");
+    // Not every mirror of PyPI carries libtpu.
+    if let Err(error) = Plugin::Tpu.fetch() {
+        eprintln!("The test that compiles for a TPU is skipped: {error:#}");
+        tests.args(["--filterset", "not test(compiles_for_tpu)"]);
+    }
+    shell::run(tests.args(arguments))
 }
