@@ -1,10 +1,12 @@
 //! The tests that cross crates, with one module a topic.
 
 mod accelerators;
+mod attention;
 mod auto;
 mod capture;
 mod checkpoints;
 mod control;
+mod custom;
 mod disk_cache;
 mod frozen;
 mod graphs;

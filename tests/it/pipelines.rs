@@ -10,13 +10,19 @@ use meshloom::nn::{AdamW, Embedding, Linear, Sgd, clip_by_norm, global_max_norm,
 use meshloom::pipeline::schedule_named;
 use meshloom::prelude::*;
 use meshloom::runtime::{CompileOptions, Plan};
+use meshloom::tensor::Peers;
 
 use crate::support::*;
 
 const SCHEDULES: [&str; 5] = ["gpipe", "1f1b", "interleaved", "zero-bubble", "zero-bubble-v"];
 
 /// Stages along the mesh's axis `stage`, if it has one.
-fn options(mesh: &Mesh, microbatches: usize, schedule: &str, cuts: &[&str]) -> CaptureOptions {
+pub(crate) fn options(
+    mesh: &Mesh,
+    microbatches: usize,
+    schedule: &str,
+    cuts: &[&str],
+) -> CaptureOptions {
     let mut compiler = CompileOptions::default();
     compiler.pipeline.axis = mesh.find_axis("stage").ok().map(|_| "stage".into());
     compiler.pipeline.microbatches = microbatches;
@@ -26,7 +32,7 @@ fn options(mesh: &Mesh, microbatches: usize, schedule: &str, cuts: &[&str]) -> C
 }
 
 /// The mean loss and the gradients.
-fn differentiate<M: Tree + 'static, B: Tree + 'static>(
+pub(crate) fn differentiate<M: Tree + 'static, B: Tree + 'static>(
     options: CaptureOptions,
     inputs: &(M, B),
     loss: impl Fn(&M, &B) -> (Tensor, Tensor) + Send + Sync + 'static,
@@ -372,7 +378,7 @@ fn interleaving_needs_no_buffering_and_a_failing_stage_stops_the_others() {
 }
 
 #[test]
-fn a_manual_region_in_a_pipeline_may_hold_weights_but_not_the_batch() {
+fn a_manual_region_in_a_pipeline_may_hold_weights_or_the_batch() {
     let mesh = start("stage=2,tensor=2");
     let doubled = |mesh: &Mesh, x: &Tensor| {
         shard_map(mesh, x, &[spec![_]], &[spec![_]], |peers, x| peers.sum(x, "tensor"))
@@ -390,5 +396,69 @@ fn a_manual_region_in_a_pipeline_may_hold_weights_but_not_the_batch() {
     let on_rows = differentiate(pipelined(), &inputs, move |[first, second], x| {
         by_rows(doubled(&captured, &(x * first)).stage_boundary() * second)
     });
-    assert_says(on_rows, &["pipelines.rs", "`manual` cannot be split into microbatches"]);
+    assert_close(&flat(&on_rows.unwrap()), &[75., 25., 15.], 1e-6);
+}
+
+#[test]
+fn a_manual_region_may_split_the_batch_and_exchange_its_rows() {
+    type Body = fn(&Peers, &Tensor) -> Tensor;
+    // Each gives rows that are split over `data`, or whole rows, or a sum over the batch.
+    let bodies: [(Body, Spec); 5] = [
+        (|peers, x| x.sin() * (peers.index("data") + 1).cast(DType::F32), spec!["data", _]),
+        (|peers, x| peers.all_gather(&x.sin(), "data", 0), spec![_, _]),
+        (|peers, x| peers.sum(&x.sin(), "data") * x, spec!["data", _]),
+        (|peers, x| peers.all_to_all(&x.sin(), "data", 1, 0), spec![_, "data"]),
+        (|peers, x| peers.sum(&x.sin().sum(0), "data").unsqueeze(0), spec![_, _]),
+    ];
+    start("x=1");
+    let inputs = ([floats([0.3, -0.2]), floats([0.5, 2.0])], iota([12, 2]));
+    let run = |axes: &str, microbatches: usize, body: Body, output: &Spec| {
+        let mesh = mesh(axes);
+        let options = options(&mesh, microbatches, "1f1b", &[]);
+        let output = output.clone();
+        differentiate(options, &inputs, move |[first, second], x| {
+            let y = shard_map(
+                &mesh,
+                &(x * first),
+                &[spec!["data", _]],
+                std::slice::from_ref(&output),
+                body,
+            );
+            // Weighting by row would show rows in the wrong order.
+            let rows = Tensor::arange(y.dim(0)).cast(DType::F32).unsqueeze(1);
+            let y = if y.dim(0) > 1 { y * rows } else { y };
+            ((y.stage_boundary() * second).sum(..), Tensor::scalar(12f32))
+        })
+    };
+    for (body, output) in &bodies {
+        let expected = flat(&run("data=2", 1, *body, output).unwrap());
+        for (axes, microbatches) in [("data=2", 2), ("stage=2,data=2", 3), ("stage=2,data=2", 6)] {
+            assert_close(&flat(&run(axes, microbatches, *body, output).unwrap()), &expected, 2e-5);
+        }
+    }
+    let (body, output) = &bodies[0];
+    assert_says(
+        run("data=2", 4, *body, output),
+        &["pipelines.rs", "must divide the rows that each device has"],
+    );
+}
+
+#[test]
+fn a_step_returns_further_sums_and_rows_beside_its_loss() {
+    for (axes, microbatches) in [("data=1", 1), ("data=2", 2), ("stage=2,data=2", 3)] {
+        let mesh = start(axes);
+        let step = compile(|(w, x): &([Tensor; 2], Tensor)| {
+            value_and_grad_batched_with(w, x, |[first, second], x| {
+                let hidden = x * first;
+                let y = hidden.stage_boundary() * second;
+                let positive = y.gt(0).cast(DType::I32).sum(..);
+                (by_rows(y.clone()), (positive, [hidden.sum(..), y]))
+            })
+        });
+        let x = floats([1, -2, 3, 4, -1]).mark_sharding(&mesh, spec!["data"]);
+        let step = step.with(options(&mesh, microbatches, "zero-bubble", &[]));
+        let ((loss, further), gradients) = step.call(&([floats([2]), floats([3])], x)).unwrap();
+        assert_close(&flat(&(loss, gradients)), &[6., 3., 2.], 1e-6);
+        assert_eq!(flat(&further), [3., 10., 6., -12., 18., 24., -6.], "{axes}");
+    }
 }

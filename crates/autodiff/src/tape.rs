@@ -1,13 +1,11 @@
 //! The two sweeps of reverse mode.
 
+pub(crate) use meshloom_ir::Cotangents;
 use meshloom_ir::{Builder, Graph, Node, Op, Origin, Phase, Value, ValueMap};
 
 use crate::Result;
 use crate::loops::Loop;
 use crate::rules::{self, Step};
-
-/// For each of some values, its cotangent, or `None` for zero.
-pub(crate) type Cotangents = Vec<Option<Value>>;
 
 /// A graph whose forward pass has been added to a builder.
 pub(crate) struct Tape<'g> {

@@ -3,7 +3,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use meshloom_ir::{Collective, Graph, IndexDims, Literal, Op, Reducer};
+use meshloom_ir::{
+    Attention, AttentionGradient, Collective, Graph, IndexDims, Literal, Op, Reducer,
+};
 use meshloom_kernels::Routine;
 use meshloom_mesh::Axes;
 use smallvec::SmallVec;
@@ -73,14 +75,10 @@ pub(crate) enum Kernel {
         /// Whether only the first terms of each sum count, as many as a scalar says.
         limited: bool,
     },
-    /// Its inputs need only have dense rows.
-    Attention {
-        scale: f32,
-    },
-    /// Its inputs need only have dense rows.
-    AttentionBackward {
-        scale: f32,
-    },
+    /// Its queries, keys, values, bias, output and output's gradient need only have dense rows.
+    Attention(Attention),
+    /// Likewise.
+    AttentionBackward(AttentionGradient),
     Norm {
         epsilon: f32,
     },
@@ -202,8 +200,8 @@ impl Task {
                 return format!("dot {} over {depth}{fused}", self.writes[0].ty());
             }
             Kernel::Copy => "copy",
-            Kernel::Attention { .. } => "attention",
-            Kernel::AttentionBackward { .. } => "attention_backward",
+            Kernel::Attention(_) => "attention",
+            Kernel::AttentionBackward(_) => "attention_backward",
             Kernel::Norm { .. } => "norm",
             Kernel::NormBackward { .. } => "norm_backward",
             Kernel::CrossEntropy => "cross_entropy",

@@ -7,7 +7,10 @@ use meshloom_ir::Source;
 use meshloom_mesh::Mesh;
 use meshloom_pipeline::{Pipelining, Schedule};
 use meshloom_runtime::Runtime;
-use meshloom_tensor::{Error, Result, Tensor, Tree, forward_batched, value_and_grad_batched};
+use meshloom_tensor::{
+    Error, Result, Tensor, Tree, forward_batched, value_and_grad_batched,
+    value_and_grad_batched_with,
+};
 
 /// Spreads a model's layers over the ranks of a mesh axis, and streams microbatches through them.
 ///
@@ -86,6 +89,18 @@ impl Pipeline {
         loss: impl FnOnce(&M, &B) -> (Tensor, Tensor),
     ) -> (Tensor, M) {
         self.noted(value_and_grad_batched(model, batch, loss))
+    }
+
+    /// [`value_and_grad_batched_with`], pipelined. `loss` also gives further sums, such as the number
+    /// of right predictions.
+    #[track_caller]
+    pub fn value_and_grad_with<M: Tree, B: Tree, A: Tree>(
+        &self,
+        model: &M,
+        batch: &B,
+        loss: impl FnOnce(&M, &B) -> ((Tensor, Tensor), A),
+    ) -> ((Tensor, A), M) {
+        self.noted(value_and_grad_batched_with(model, batch, loss))
     }
 
     /// [`forward_batched`], pipelined.

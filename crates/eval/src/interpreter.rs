@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use meshloom_ir::{Builder, DType, Graph, Literal, Node, Op, Source, Type, Value, infer};
+use meshloom_ir::{CustomOp, DType, Graph, Literal, Node, Op, Source, Type, Value, infer};
 
 use crate::{
     Error, Result, collective, contraction, elementwise, indexing, movement, ordering, reduction,
@@ -151,16 +151,8 @@ fn local(op: &Op, regions: &[Arc<Graph>], results: &[Type], x: &[Literal]) -> Re
         Op::Sort(dim) => return ordering::sort(*dim, &regions[0], x),
         Op::TopK(_) => return ordering::top_k(ty, &x[0]),
         Op::Barrier | Op::Constrain(_) | Op::StopGradient | Op::Boundary => return Ok(x.to_vec()),
-        Op::Composite(composite) => {
-            let mut b = Builder::new();
-            let inputs = b.inputs(x.iter().map(|x| x.ty().clone()));
-            let outputs = composite.decompose(&mut b, &inputs);
-            return run(&b.finish(outputs)?, x);
-        }
-        Op::Custom(custom) => {
-            let types: Vec<_> = x.iter().map(|x| x.ty().clone()).collect();
-            return run(&custom.0.decompose(&types)?, x);
-        }
+        Op::Composite(composite) => return by_decomposition(&*composite.definition(), x),
+        Op::Custom(custom) => return by_decomposition(&*custom.0, x),
         Op::Manual { .. } | Op::Gradient { .. } | Op::Batched { .. } | Op::Accumulate => {
             return Err(Error::NotLowered(op.name()));
         }
@@ -169,4 +161,9 @@ fn local(op: &Op, regions: &[Arc<Graph>], results: &[Type], x: &[Literal]) -> Re
         }
     };
     Ok(vec![one])
+}
+
+fn by_decomposition(op: &dyn CustomOp, operands: &[Literal]) -> Result<Vec<Literal>> {
+    let types: Vec<_> = operands.iter().map(|x| x.ty().clone()).collect();
+    run(&op.decompose(&types)?, operands)
 }

@@ -53,7 +53,7 @@ impl Builder {
     /// Adds any op.
     pub fn node(&mut self, op: Op, operands: &[Value], regions: Vec<Arc<Graph>>) -> Values {
         // No op without regions has more results than this.
-        let most = operands.len().max(3) + regions.first().map_or(0, |r| r.outputs.len());
+        let most = operands.len().max(4) + regions.first().map_or(0, |r| r.outputs.len());
         self.try_node(op, operands, regions)
             .unwrap_or_else(|error| smallvec![self.fail(error, operands.first()); most])
     }

@@ -62,6 +62,17 @@ pub struct Graph {
 }
 
 impl Graph {
+    /// The graph from `inputs` to what `body` returns.
+    pub fn build(
+        inputs: &[Type],
+        body: impl FnOnce(&mut Builder, &[Value]) -> Vec<Value>,
+    ) -> Result<Self> {
+        let mut b = Builder::new();
+        let inputs = b.inputs(inputs.iter().cloned());
+        let outputs = body(&mut b, &inputs);
+        b.finish(outputs)
+    }
+
     /// The arguments.
     pub fn inputs(&self) -> &[Value] {
         &self.inputs

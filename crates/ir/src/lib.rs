@@ -15,7 +15,9 @@
 
 mod builder;
 mod composite;
+mod custom;
 mod error;
+mod flops;
 mod graph;
 mod infer;
 mod literal;
@@ -28,8 +30,13 @@ mod text;
 mod types;
 
 pub use builder::{Builder, ValueMap};
-pub use composite::{Activation, Composite, CustomOp, Extension, decompose};
+pub use composite::{
+    Activation, Attention, AttentionGradient, AttentionOperands, AttentionOutcome, Composite,
+    DropoutSeeds,
+};
+pub use custom::{Call, Cotangents, CustomOp, Extension, WithGradient, decompose, expand};
 pub use error::{Error, Result};
+pub use flops::flops;
 pub use graph::{Graph, Node, NodeId, Value, Values};
 pub use infer::infer;
 pub use literal::{Element, Literal, Real, Scalar};
@@ -37,6 +44,6 @@ pub use op::{
     BinaryOp, Collective, Direction, DotDims, IndexDims, Op, Padding, Reducer, UnaryOp, WindowDim,
 };
 pub use origin::{Origin, Phase, Source};
-pub use rule::{Factor, FactorKind, FactorsOfDims, Rule};
+pub use rule::{Einsum, Factor, FactorKind, FactorsOfDims, Merge, Rule, ShardRule};
 pub use simplify::{prune, simplify};
 pub use types::{DType, Shape, Type};

@@ -30,7 +30,11 @@ mod reduce;
 mod scratch;
 mod softmax;
 
-pub use attention::{Attention, Queries, QueryGradients};
+#[expect(deprecated)]
+pub use attention::Attention;
+pub use attention::{
+    BackwardHead, Dropout, ForwardHead, FusedAttention, HeadOptions, Queries, QueryGradients,
+};
 pub use copy::copy_matrix;
 pub use gemm::{Addend, Epilogue, Gemm, peak_flops};
 pub use isa::{Isa, prefetch};

@@ -199,6 +199,7 @@ fn norms_and_their_gradients() {
 }
 
 #[test]
+#[expect(deprecated, reason = "the short form is kept, and runs the general kernel")]
 fn attention_and_its_gradients_ignore_unseen_keys() {
     const SHAPE: [usize; 2] = [35, 3];
     const LEN: usize = 35 * 3;
@@ -225,7 +226,7 @@ fn attention_and_its_gradients_ignore_unseen_keys() {
         slopes(&v, |v| weigh(&exact(&wq, &wk, v), &d_out)),
     ];
     let [queries, keys, values, d_out] = [&q, &k, &v, &d_out].map(|m| Matrix::new(m, SHAPE));
-    let attention = Attention { keys, values, limits: &limits, scale: 0.7 };
+    let attention = meshloom_kernels::Attention { keys, values, limits: &limits, scale: 0.7 };
     for isa in Isa::available() {
         let ([mut out, mut dq, mut dk, mut dv], mut lse) = ([[9.0; LEN]; 4], [9.0; 35]);
         let head = Queries {

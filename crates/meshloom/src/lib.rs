@@ -75,7 +75,8 @@ pub mod prelude {
     pub use meshloom_sharding::{Placement, Spec, spec};
     pub use meshloom_tensor::tree::Tree;
     pub use meshloom_tensor::{
-        Key, Layout, Rng, Tensor, auto_policy, cond, distribute_module, forward_batched, remat,
-        scan, scope, shard_map, value_and_grad, value_and_grad_batched, value_and_grad_with,
+        Key, Layout, Rng, Tensor, auto_policy, cond, custom_gradient, distribute_module,
+        forward_batched, remat, scan, scope, shard_map, value_and_grad, value_and_grad_batched,
+        value_and_grad_batched_with, value_and_grad_with,
     };
 }

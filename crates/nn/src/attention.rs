@@ -1,7 +1,7 @@
 //! Causal attention, its cache, and rotary positions.
 
 use meshloom_ir::{DType, Literal, Type};
-use meshloom_tensor::{Tensor, Tree};
+use meshloom_tensor::{Attention, Tensor, Tree};
 
 use crate::Pass;
 
@@ -15,24 +15,19 @@ pub fn causal_attention(
     dropout: f64,
     pass: &mut Pass,
 ) -> Tensor {
-    let [batch, tokens, heads, size] = queries.dims();
-    let visible = pass.positions(tokens) + 1;
+    let [_, tokens, _, _] = queries.dims();
+    let mut attention = Attention::new().causal().positions(&pass.positions(tokens)).scale(scale);
     let [keys, values] = match &mut pass.cache {
         Some(cache) => cache.extend(pass.attended, &keys, &values),
         None => [keys, values],
     };
     pass.attended += 1;
-    if !pass.drops(dropout) {
-        return queries.attention(&keys, &values, &visible, scale).flatten_from(2);
+    if dropout != 0.0
+        && let Some(key) = pass.next_key()
+    {
+        attention = attention.dropout(dropout, &key);
     }
-    // The fused op never holds the weights, so it cannot drop any.
-    let groups = keys.dim(2).max(1);
-    let scores = queries
-        .reshape([batch, tokens, groups, heads / groups, size])
-        .einsum("bsgrd,btgd->bgsrt", &keys);
-    let seen = Tensor::arange(tokens).lt(visible.reshape([tokens, 1, 1]));
-    let weights = pass.dropout(seen.select(scores * scale, f64::NEG_INFINITY).softmax(-1), dropout);
-    weights.einsum("bgsrt,btgd->bsgrd", &values).flatten_from(2)
+    attention.apply(&queries, &keys, &values).flatten_from(2)
 }
 
 /// The keys and values of the tokens so far. Its shapes are fixed, so no new token recompiles.

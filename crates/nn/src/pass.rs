@@ -57,12 +57,20 @@ impl<'a> Pass<'a> {
     /// iteration has its own too.
     #[track_caller]
     pub fn dropout(&mut self, x: Tensor, rate: f64) -> Tensor {
-        let Some(key) = self.key.filter(|_| rate != 0.0) else { return x };
-        self.draws += 1;
-        dropout(&x, rate, &key.per_iteration().fold_in(self.draws))
+        if rate != 0.0
+            && let Some(key) = self.next_key()
+        {
+            return dropout(&x, rate, &key);
+        }
+        x
     }
 
-    pub(crate) fn drops(&self, rate: f64) -> bool {
-        self.key.is_some() && rate != 0.0
+    /// When training, a key that no other draw of this pass has, such as for
+    /// [attention's dropout](meshloom_tensor::Attention::dropout).
+    #[track_caller]
+    pub fn next_key(&mut self) -> Option<Key> {
+        let key = self.key?;
+        self.draws += 1;
+        Some(key.per_iteration().fold_in(self.draws))
     }
 }

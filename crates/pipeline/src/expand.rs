@@ -11,7 +11,7 @@ use meshloom_ir::{
 use meshloom_sharding::Constraint;
 
 use crate::cut::{Cut, cut};
-use crate::rows::{Batch, Part, Rows, Splitter};
+use crate::rows::{Batch, Part, Piece, Rows, Splitter};
 use crate::{Error, Job, Result};
 
 /// Wraps the layers of every differentiated region in `Remat`.
@@ -45,16 +45,18 @@ pub(crate) fn pipelined(graph: &Graph, job: &Job, stages: usize) -> Result<(Grap
             _ => job.request.inputs.get(inputs.iter().position(|&input| input == value)?).cloned(),
         };
         let layouts = x[..wrt].iter().map(|&value| layout(value)).collect();
-        Step { node, x, wrt, rows: wrt..wrt + batch, cut, batch: whole, remat: job.remat, layouts }
+        let rows = wrt..wrt + batch;
+        BatchedOp { node, operands: x, wrt, rows, cut, batch: whole, remat: job.remat, layouts }
             .add(b)
     })?;
     Ok((meshloom_autodiff::expand(&b.finish(outputs)?)?, cuts))
 }
 
 /// A `Batched` op with its operands.
-struct Step<'a> {
+struct BatchedOp<'a> {
     node: &'a Node,
-    x: &'a [Value],
+    operands: &'a [Value],
+    /// The number of parameters, which are the first operands.
     wrt: usize,
     /// The places of the operands that hold the batch.
     rows: std::ops::Range<usize>,
@@ -65,88 +67,114 @@ struct Step<'a> {
     layouts: Vec<Option<Constraint>>,
 }
 
-impl Step<'_> {
+impl BatchedOp<'_> {
+    /// Adds one microbatch's forward and backward passes, and returns the op's results.
     fn add(self, b: &mut Builder) -> Result<Values> {
         let (mut body, parts) = self.microbatch()?;
-        let is_parameter = |&at: &usize| self.cut.inputs[at].0 < self.wrt;
+        // A parameter is an input of the body once for each stage that reads it.
+        let is_parameter = |&at: &usize| self.cut.inputs[at].operand < self.wrt;
         let parameters: Vec<_> = (0..self.cut.inputs.len()).filter(is_parameter).collect();
         if self.wrt > 0 {
             body = gradient(&if self.remat { remat_layers(&body) } else { body }, &parameters)?;
         }
-        let arguments =
-            self.cut.inputs.iter().map(|&(place, _)| self.x[place]).chain([self.batch.index]);
-        let results = b.inline(&body, &Vec::from_iter(arguments));
-        let outside = &self.node.origin;
-        if self.wrt == 0 {
-            let whole = self.node.regions[0]
-                .outputs()
-                .iter()
-                .map(|&output| self.node.regions[0].shape(output));
-            let collect = |((value, part), shape)| {
-                let total = accumulate(b, value, None, outside);
-                if let Part::Rows(rows) = part {
-                    self.batch.collect(b, total, rows, shape)
-                } else {
-                    total
+        let mut arguments: Vec<_> =
+            self.cut.inputs.iter().map(|input| self.operands[input.operand]).collect();
+        arguments.push(self.batch.index);
+        let results = b.inline(&body, &arguments);
+        let (outputs, gradients) = results.split_at(parts.len());
+
+        let region = &self.node.regions[0];
+        let mut totals = Values::new();
+        for (index, (&output, part)) in outputs.iter().zip(parts).enumerate() {
+            let total = accumulate(b, output, None, &self.node.origin);
+            totals.push(match part {
+                Part::Rows(rows) => {
+                    self.batch.collect(b, total, rows, region.shape(region.outputs()[index]))
                 }
-            };
-            return Ok(results.into_iter().zip(parts).zip(whole).map(collect).collect());
+                Part::Whole | Part::PartialSum => total,
+            });
+        }
+        if self.wrt == 0 {
+            return Ok(totals);
         }
 
-        let (sum, weight) =
-            (accumulate(b, results[0], None, outside), accumulate(b, results[1], None, outside));
+        // The first outputs are the loss's sum and its weight.
+        let weight = totals.remove(1);
         let counts = b.compare_scalar(Direction::Ne, weight, 0);
         let weight = b.mask(counts, weight, 1);
-        let mut totals = vec![None; self.wrt];
-        for (&at, &own) in parameters.iter().zip(&results[2..]) {
-            let place = self.cut.inputs[at].0;
-            if b.splat(own).is_none_or(|only| only.float() != 0.0) {
-                let own = accumulate(b, own, self.layouts[place].as_ref(), outside);
-                totals[place] = Some(totals[place].map_or(own, |earlier| b.add(earlier, own)));
-            }
+        let sums = self.sum_gradients(b, &parameters, gradients);
+        totals[0] = divide(b, totals[0], weight, b.ty(totals[0]).dtype);
+        for (sum, &parameter) in sums.into_iter().zip(self.operands) {
+            totals.push(match sum {
+                Some(sum) => divide(b, sum, weight, b.ty(parameter).dtype),
+                None => b.full_like(parameter, 0),
+            });
         }
-        let mean = |(total, &like): (Option<Value>, &Value)| {
-            let Some(total) = total else { return b.full_like(like, 0) };
-            let weight = b.convert(weight, b.ty(total).dtype.accumulator());
-            let (wide, weight) =
-                (b.convert(total, b.ty(weight).dtype), b.broadcast_like(weight, total, &[]));
-            let mean = b.div(wide, weight);
-            b.convert(mean, b.ty(like).dtype)
-        };
-        Ok([(Some(sum), &results[0])]
-            .into_iter()
-            .chain(totals.into_iter().zip(self.x))
-            .map(mean)
-            .collect())
+        Ok(totals)
     }
 
-    /// The forward graph of one microbatch. Its outputs add up over the microbatches.
-    fn microbatch(&self) -> Result<(Graph, Vec<Part>)> {
-        let (graph, mut b) = (&self.cut.graph, Builder::at(self.node.origin.clone()));
-        let inputs = b.inputs(graph.types(graph.inputs()));
-        let batch = Batch { index: b.input(Type::scalar(DType::I32)), ..self.batch };
-        let first = Rows { dim: 0, outer: 1 };
-        let part = |(&input, &(place, stage)): (&Value, &(usize, usize))| {
-            b.origin.stage = Some(stage as u16);
-            if self.rows.contains(&place) {
-                (batch.take(&mut b, input, first), Part::Rows(first))
-            } else {
-                (input, Part::Whole)
+    /// For each parameter, its gradient summed over the microbatches and the stages, unless it is
+    /// zero. `gradients` are those of the body's inputs at the places `inputs`.
+    fn sum_gradients(
+        &self,
+        b: &mut Builder,
+        inputs: &[usize],
+        gradients: &[Value],
+    ) -> Vec<Option<Value>> {
+        let mut sums = vec![None; self.wrt];
+        for (&input, &gradient) in inputs.iter().zip(gradients) {
+            if b.splat(gradient).is_some_and(|only| only.float() == 0.0) {
+                continue;
             }
-        };
-        let inputs: Vec<_> = inputs.iter().zip(&self.cut.inputs).map(part).collect();
+            let parameter = self.cut.inputs[input].operand;
+            let of_stage =
+                accumulate(b, gradient, self.layouts[parameter].as_ref(), &self.node.origin);
+            sums[parameter] =
+                Some(sums[parameter].map_or(of_stage, |earlier| b.add(earlier, of_stage)));
+        }
+        sums
+    }
+
+    /// The forward graph of one microbatch, whose outputs add up over the microbatches, and what
+    /// each output was before it was made to.
+    fn microbatch(&self) -> Result<(Graph, Vec<Part>)> {
+        let graph = &self.cut.graph;
+        let mut b = Builder::at(self.node.origin.clone());
+        let values = b.inputs(graph.types(graph.inputs()));
+        let batch = Batch { index: b.input(Type::scalar(DType::I32)), ..self.batch };
+        let mut inputs = Vec::new();
+        for (value, input) in values.into_iter().zip(&self.cut.inputs) {
+            b.origin.stage = Some(input.stage as u16);
+            inputs.push(if self.rows.contains(&input.operand) {
+                Piece {
+                    value: batch.take(&mut b, value, Rows::FIRST),
+                    part: Part::Rows(Rows::FIRST),
+                }
+            } else {
+                Piece { value, part: Part::Whole }
+            });
+        }
         let outputs = Splitter::run(graph, &mut b, batch, &inputs)?;
-        let addend = |&(value, part): &(Value, Part)| {
+        let mut terms = Vec::new();
+        for &Piece { value, part } in &outputs {
             b.origin = b.producer(value).map_or(&b.origin, |node| &node.origin).clone();
-            match part {
-                Part::Addend => value,
+            terms.push(match part {
+                Part::PartialSum => value,
                 Part::Whole => batch.once(&mut b, value),
                 Part::Rows(rows) => batch.place(&mut b, value, rows),
-            }
-        };
-        let addends: Vec<_> = outputs.iter().map(addend).collect();
-        Ok((prune(&b.finish(addends)?)?, outputs.into_iter().map(|own| own.1).collect()))
+            });
+        }
+        Ok((prune(&b.finish(terms)?)?, outputs.iter().map(|output| output.part).collect()))
     }
+}
+
+/// `total / weight` for a scalar weight, computed in at least 32 bits and given as `dtype`.
+fn divide(b: &mut Builder, total: Value, weight: Value, dtype: DType) -> Value {
+    let wide = b.ty(total).dtype.accumulator();
+    let [weight, total] = [weight, total].map(|value| b.convert(value, wide));
+    let weight = b.broadcast_like(weight, total, &[]);
+    let mean = b.div(total, weight);
+    b.convert(mean, dtype)
 }
 
 /// Sums a value over the microbatches, in f32 if it is narrower, and leaves the builder `outside`.

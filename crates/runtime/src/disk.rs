@@ -9,6 +9,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use meshloom_backend::{Client, Executable, Program};
+use meshloom_ir::{Op, decompose};
 use xxhash_rust::xxh3::{Xxh3, xxh3_128_with_seed};
 
 use crate::{CompileOptions, Metric, Result, Runtime};
@@ -24,7 +25,7 @@ impl Runtime {
         let Some(folder) = &self.settings().cache_dir else {
             return Ok(self.client().compile(program)?);
         };
-        let key = key(self.client(), program, options);
+        let key = key(self.client(), program, options)?;
         let path = folder.join(format!("{key:032x}.executable"));
         let stored = std::fs::read(&path).unwrap_or_default();
         let intact =
@@ -49,12 +50,16 @@ impl Runtime {
     }
 }
 
-fn key(client: &dyn Client, program: &Program, options: &CompileOptions) -> u128 {
+fn key(client: &dyn Client, program: &Program, options: &CompileOptions) -> Result<u128> {
     let versions = (env!("CARGO_PKG_VERSION"), client.name(), client.version());
     let Program { graph, devices, aliases, busy_devices, .. } = program;
     let mut hasher = Xxh3::new();
     (versions, options, devices, aliases, busy_devices, graph.to_string()).hash(&mut hasher);
-    hasher.digest128()
+    // The text only names a user's op, whose code may have changed since an entry was written.
+    if graph.any(&|node| matches!(node.op, Op::Custom(_))) {
+        decompose(graph, &|_, _| true)?.to_string().hash(&mut hasher);
+    }
+    Ok(hasher.digest128())
 }
 
 /// Seeded by the key, so that an entry under another's name counts as damaged.

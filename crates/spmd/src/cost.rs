@@ -1,6 +1,6 @@
 //! The cost model: what ops and collectives take on a [`Target`].
 
-use meshloom_ir::{Collective, Composite, Graph, Node, Op, Origin, Type};
+use meshloom_ir::{Collective, Graph, Node, Op, Origin, Type, flops};
 use meshloom_mesh::{Axes, Target};
 use meshloom_sharding::Sharding;
 
@@ -98,25 +98,6 @@ impl Work {
                 _ => {}
             }
         }
-    }
-}
-
-/// The floating-point operations of a node's contractions. Other arithmetic is bound by memory.
-pub fn flops(graph: &Graph, node: &Node) -> f64 {
-    let operand = |i: usize| graph.ty(node.operands[i]);
-    let result = || graph.ty(node.results[0]).elements() as f64;
-    let scores = || operand(0).elements() as f64 * operand(1).shape[1] as f64;
-    match &node.op {
-        Op::Dot { dims, .. } => {
-            dims.contract.iter().fold(2.0 * result(), |n, pair| n * operand(0).shape[pair.0] as f64)
-        }
-        Op::Conv { window, .. } => {
-            let channels = operand(0).shape[window.len() + 2] as f64;
-            window.iter().fold(2.0 * result() * channels, |n, dim| n * dim.size as f64)
-        }
-        Op::Composite(Composite::Attention { .. }) => 4.0 * scores(),
-        Op::Composite(Composite::AttentionBackward { .. }) => 10.0 * scores(),
-        _ => 0.0,
     }
 }
 

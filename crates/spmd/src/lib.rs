@@ -34,8 +34,9 @@ mod search;
 mod strategy;
 
 pub use combine::combine_collectives;
-pub use cost::{Transfer, Work, flops};
+pub use cost::{Transfer, Work};
 pub use error::{Error, Result};
 pub use explore::{Score, explore};
 pub use memory::{Memory, peak_memory};
+pub use meshloom_ir::flops;
 pub use partition::{Freedom, Partitioned, Request, partition};

@@ -80,9 +80,12 @@ fn lower_node(
             })?;
         }
         Op::Remat => return inline(b, &node.regions[0]),
-        Op::Custom(op) => {
-            let body = op.0.decompose(&b.types(x))?;
-            return inline(b, &body);
+        // An op without a factor rule is divided as the ops of its decomposition are.
+        op if let Some(op) = op.definition()
+            && op.factor_rule(&b.types(x)).is_none() =>
+        {
+            let body = lower(&op.decompose(&b.types(x))?, devices, manual)?;
+            return Ok(b.inline_here(&body, x));
         }
         Op::Gradient { .. } | Op::Batched { .. } => return refuse("differentiate the graph first"),
         Op::Manual { .. } if manual => return refuse("manual regions do not nest"),

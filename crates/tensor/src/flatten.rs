@@ -57,7 +57,7 @@ impl Web {
                     Link::Result(Arc::as_ptr(node), *index)
                 }
                 State::Argument(value) if since.is_none() => {
-                    let problem = "a value cannot be read inside `scan`, `cond` or `shard_map`";
+                    let problem = "a value cannot be read inside `scan`, `cond`, `shard_map` or an op of your own";
                     let Some(value) = value else { return Err(Error::invalid(problem)) };
                     stack.push(value.clone());
                     Link::Alias(value.clone())

@@ -37,9 +37,28 @@ pub fn value_and_grad_batched<M: Tree, B: Tree>(
     batch: &B,
     loss: impl FnOnce(&M, &B) -> (Tensor, Tensor),
 ) -> (Tensor, M) {
-    let op = |wrt| Op::Batched { wrt, batch: batch.tensors().len() };
-    let ((mean, _), gradients) = differentiate("value_and_grad_batched", model, batch, op, loss);
+    let ((mean, ()), gradients) =
+        value_and_grad_batched_with(model, batch, |model, batch| (loss(model, batch), ()));
     (mean, gradients)
+}
+
+/// Like [`value_and_grad_batched`], for a loss that also returns a tree which is not differentiated.
+///
+/// Each tensor of that tree is a sum over the rows, such as the number of right predictions, or has
+/// the rows itself. It comes back for the whole batch, and is not divided by the weight.
+#[track_caller]
+pub fn value_and_grad_batched_with<M: Tree, B: Tree, A: Tree>(
+    model: &M,
+    batch: &B,
+    loss: impl FnOnce(&M, &B) -> ((Tensor, Tensor), A),
+) -> ((Tensor, A), M) {
+    let op = |wrt| Op::Batched { wrt, batch: batch.tensors().len() };
+    let ((mean, (_, further)), gradients) =
+        differentiate("value_and_grad_batched", model, batch, op, |model, batch| {
+            let ((sum, weight), further) = loss(model, batch);
+            (sum, (weight, further))
+        });
+    ((mean, further), gradients)
 }
 
 /// What `forward` gives, in a form that may be cut into microbatches and pipeline stages. Every
@@ -129,7 +148,9 @@ fn differentiate<M: Tree, B: Tree, A: Tree>(
         Ok((mut values, reached)) => {
             let found = values.split_off(values.len() - trained);
             // A batched loss has a weight beside its sum, for which the op has no result.
-            values.extend(owned(&outputs).into_iter().skip(values.len()));
+            if values.len() < outputs.tensors().len() {
+                values.insert(1, values[0].clone());
+            }
             (outputs.with_tensors(values), gradient_tree(model, &found, &reached))
         }
         Err(error) => {

@@ -16,8 +16,10 @@
 
 extern crate self as meshloom_tensor;
 
+mod attention;
 mod control;
 mod create;
+mod custom;
 mod error;
 mod evaluate;
 mod flatten;
@@ -34,10 +36,13 @@ mod tensor;
 pub mod trace;
 pub mod tree;
 
+pub use attention::{Attended, Attention};
 pub use control::{cond, scan};
+pub use custom::{Backward, TensorOp, custom_gradient};
 pub use error::{Error, Result};
 pub use gradient::{
-    forward_batched, remat, value_and_grad, value_and_grad_batched, value_and_grad_with,
+    forward_batched, remat, value_and_grad, value_and_grad_batched, value_and_grad_batched_with,
+    value_and_grad_with,
 };
 pub use layout::{Layout, auto_policy, distribute_module};
 pub use manual::{Peers, shard_map};

@@ -169,6 +169,11 @@ impl Key {
         key
     }
 
+    /// The two words, as operands of an op that draws from it.
+    pub(crate) fn words(&self) -> [&Tensor; 2] {
+        [&self.high, &self.low]
+    }
+
     /// Whether the key is computed from the state or the rows of a loop.
     fn varies_with(&self, iteration: &Iteration) -> bool {
         let mut pending = vec![self.high.clone(), self.low.clone()];
@@ -220,9 +225,19 @@ fn derive_key(b: &mut Builder, key: &[Value], rows: [u32; 2], index: Value) -> [
     })
 }
 
+/// Uniform values from the top 24 of the random bits, which is all that an `f32` holds.
+fn uniform(b: &mut Builder, key: &[Value], shape: &[usize]) -> Checked {
+    let bits = bits(b, key, shape)?;
+    let top = b.with_scalar(BinaryOp::ShiftRightLogical, bits, 8);
+    let top = b.convert(top, DType::F32);
+    Ok(b.with_scalar(BinaryOp::Mul, top, 0.5f64.powi(24)))
+}
+
+/// A random `u32` for each element, from the two words of a key.
+///
 /// The counters are an element's row and its index within the row, so microbatches of rows draw
 /// what the whole batch would.
-fn uniform(b: &mut Builder, key: &[Value], shape: &[usize]) -> Checked {
+pub(crate) fn bits(b: &mut Builder, key: &[Value], shape: &[usize]) -> Checked {
     let ty = Type::new(DType::U32, shape);
     ty.check().map_err(|error| error.to_string())?;
     if shape.iter().skip(1).product::<usize>() > 1 << 32 {
@@ -245,8 +260,5 @@ fn uniform(b: &mut Builder, key: &[Value], shape: &[usize]) -> Checked {
         counters[0],
         counters[1],
     ];
-    let bits = b.op(Op::Composite(Composite::Threefry), &operands);
-    let top = b.with_scalar(BinaryOp::ShiftRightLogical, bits, 8);
-    let top = b.convert(top, DType::F32);
-    Ok(b.with_scalar(BinaryOp::Mul, top, 0.5f64.powi(24)))
+    Ok(b.op(Op::Composite(Composite::Threefry), &operands))
 }

@@ -73,6 +73,14 @@ pub(crate) struct Node {
 /// What an op's builder gives, or the rule that its operands break.
 pub(crate) type Checked<T = Value> = std::result::Result<T, String>;
 
+/// The rule that was broken, without the name of the IR's op, which the user did not write.
+pub(crate) fn problem_of(error: meshloom_ir::Error) -> String {
+    match error {
+        meshloom_ir::Error::Op { problem, .. } => problem,
+        other => other.to_string(),
+    }
+}
+
 /// A clock that orders the making of tensors.
 pub(crate) fn tick() -> u64 {
     static CLOCK: AtomicU64 = AtomicU64::new(0);
@@ -203,12 +211,8 @@ impl Tensor {
         let origin = Origin::new(Source::caller(), trace::current_scope());
         let mut b = Builder::at(origin.clone());
         let inputs = b.inputs(operands.iter().map(|operand| operand.ty().clone()));
-        let graph = build(&mut b, &inputs).and_then(|results| {
-            b.finish(results).map_err(|error| match error {
-                meshloom_ir::Error::Op { problem, .. } => problem,
-                other => other.to_string(),
-            })
-        });
+        let graph =
+            build(&mut b, &inputs).and_then(|results| b.finish(results).map_err(problem_of));
         let graph = graph.map_err(|problem| {
             let types: Vec<_> =
                 operands.iter().take(8).map(|operand| operand.ty().to_string()).collect();

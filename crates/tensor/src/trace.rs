@@ -145,6 +145,14 @@ impl Trace {
         argument
     }
 
+    /// A copy of `tree` whose tensors are such inputs.
+    pub(crate) fn unknowns<T: Tree>(&mut self, tree: &T) -> T {
+        tree.map(|tensor| match tensor.intact() {
+            Ok(()) => self.unknown(tensor.ty().clone()),
+            Err(error) => Tensor::fail(error),
+        })
+    }
+
     /// Makes this the trace of a loop's body, whose next input is the number of the iteration.
     pub(crate) fn count_iterations(&mut self) {
         let index = self.unknown(Type::scalar(DType::I32));

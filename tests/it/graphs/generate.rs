@@ -3,16 +3,18 @@
 use std::sync::Arc;
 
 use meshloom::ir::{
-    Activation, BinaryOp, Builder, Collective, Composite, DType, Direction, Graph, IndexDims,
-    Literal, Op, Padding, Real, Reducer, Type, UnaryOp, Value, WindowDim,
+    Activation, Attention, AttentionOperands, BinaryOp, Builder, Collective, Composite, DType,
+    Direction, DropoutSeeds, Graph, IndexDims, Literal, Op, Padding, Real, Reducer, Type, UnaryOp,
+    Value, WindowDim,
 };
 use meshloom::mesh::{Axes, Mesh};
+use meshloom::prelude::Tensor;
 use meshloom::sharding::{Constraint, Sharding};
 
-pub(super) struct Generator {
+pub(crate) struct Generator {
     pub(super) mesh: Mesh,
-    pub(super) inputs: Vec<Literal>,
-    pub(super) float: DType,
+    pub(crate) inputs: Vec<Literal>,
+    pub(crate) float: DType,
     /// Whether to draw strides, paddings and dilations up to the limit.
     pub(super) extreme: bool,
     /// Whether to draw manual regions, which mean something only on a mesh.
@@ -288,7 +290,8 @@ impl Generator {
 
     fn composite(&mut self, x: Value, shape: &[usize]) -> Value {
         let (rows, width) = (&shape[..shape.len() - 1], shape[shape.len() - 1]);
-        let (op, operands) = match self.below(4) {
+        let (op, operands) = match self.below(5) {
+            4 => self.attention(),
             0 => (Composite::Activation(Activation::Silu), vec![x]),
             1 => (
                 Composite::Norm { epsilon: Real(0.1), centred: true },
@@ -313,6 +316,35 @@ impl Generator {
         let results = self.b.node(Op::Composite(op), &operands, Vec::new());
         let result = if is_loss { self.b.sub(results[0], results[1]) } else { results[0] };
         self.b.convert(result, self.float)
+    }
+
+    /// Attention with random bounds, and some of a bias, a cap and dropout.
+    fn attention(&mut self) -> (Composite, Vec<Value>) {
+        let [queries, keys] = [(); 2].map(|()| self.size());
+        let [groups, heads] = [3, 2].map(|most| 1 + self.below(most));
+        let rows = self.pick(&[1, 2]);
+        let mut op = Attention::new(0.7);
+        let mut operands = AttentionOperands::new(
+            self.tensor(&[2, queries, groups, heads, 2]),
+            self.tensor(&[2, keys, groups, 2]),
+            self.tensor(&[2, keys, groups, 3]),
+            self.indices(&[rows, queries], keys / 2),
+            self.indices(&[2, queries], keys + 1),
+        );
+        op.soft_cap = self.pick(&[None, Some(Real(0.5))]);
+        op.has_bias = self.below(2) == 0;
+        if op.has_bias {
+            let [b, g, r, s] = [2, groups, heads, queries].map(|size| self.pick(&[1, size]));
+            operands.bias = Some(self.tensor(&[b, g, r, s, keys]));
+        }
+        op.dropout = self.pick(&[None, Some(Real(0.25))]);
+        if op.dropout.is_some() {
+            let mut seeds =
+                |shape: &[usize]| self.input(Type::new(DType::U32, shape), |n| n as f64);
+            let queries = seeds(&[2, groups, heads, queries]);
+            operands.seeds = Some(DropoutSeeds { queries, keys: seeds(&[keys]) });
+        }
+        (Composite::FusedAttention(op), operands.into_vec())
     }
 
     fn control(&mut self, x: Value, shape: &[usize]) -> Value {
@@ -396,9 +428,17 @@ impl Generator {
     /// An earlier result of this shape, or else a new input.
     fn tensor(&mut self, shape: &[usize]) -> Value {
         let earlier = self.pool.iter().copied().find(|&value| self.b.shape(value) == shape);
-        earlier.filter(|_| self.below(3) > 0).unwrap_or_else(|| {
-            self.input(Type::new(self.float, shape), |n| (n % 20_001) as f64 / 1e4 - 1.0)
-        })
+        earlier.filter(|_| self.below(3) > 0).unwrap_or_else(|| self.float_input(shape))
+    }
+
+    /// A new input, as a tensor for a function that is traced.
+    pub(crate) fn floats(&mut self, shape: &[usize]) -> Tensor {
+        self.float_input(shape);
+        self.inputs[self.inputs.len() - 1].clone().into()
+    }
+
+    fn float_input(&mut self, shape: &[usize]) -> Value {
+        self.input(Type::new(self.float, shape), |n| (n % 20_001) as f64 / 1e4 - 1.0)
     }
 
     /// Indices into `size` elements, of which a few are out of range.
@@ -491,11 +531,11 @@ impl Generator {
         all
     }
 
-    pub(super) fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+    pub(crate) fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
         choices[self.below(choices.len())]
     }
 
-    pub(super) fn below(&mut self, bound: usize) -> usize {
+    pub(crate) fn below(&mut self, bound: usize) -> usize {
         self.state = self
             .state
             .wrapping_mul(6_364_136_223_846_793_005)

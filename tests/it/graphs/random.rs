@@ -1,6 +1,6 @@
 //! Random graphs, meshes and annotations, forwards and backwards.
 
-use meshloom::ir::{DType, Graph};
+use meshloom::ir::{DType, Graph, Literal};
 use meshloom::spmd::{Freedom, Request};
 
 use super::generate::Generator;
@@ -9,17 +9,25 @@ use super::harness::{check, mesh};
 const MESHES: [&str; 9] = ["2", "3", "4", "5", "2,2", "3,2", "6", "2,1,4", "2,2,2"];
 
 /// `MESHLOOM_SEEDS` asks for a longer run.
-pub(super) fn seeds(default: u64) -> impl Iterator<Item = u64> {
+pub(crate) fn seeds(default: u64) -> impl Iterator<Item = u64> {
     let count = std::env::var("MESHLOOM_SEEDS").map_or(default, |count| count.parse().unwrap());
     (0..count).inspect(|seed| println!("seed {seed}"))
 }
 
-pub(super) fn generator(seed: u64) -> Generator {
+pub(crate) fn generator(seed: u64) -> Generator {
     Generator::new(seed, mesh(MESHES[seed as usize % MESHES.len()]))
 }
 
-/// Runs f64 on the reference backend, and the narrower floats on the CPU's. Returns the per-device program.
-fn check_layout(seed: u64, generator: &mut Generator, graph: &Graph) -> Graph {
+/// A graph that has been checked on a random layout.
+pub(crate) struct Checked {
+    /// What each device ran.
+    pub(crate) program: Graph,
+    /// What one device gives, and so all did.
+    pub(crate) answer: Vec<Literal>,
+}
+
+/// Runs f64 on the reference backend, and the narrower floats on the CPU's.
+pub(crate) fn check_layout(seed: u64, generator: &mut Generator, graph: &Graph) -> Checked {
     let mut request = Request::new(graph, generator.mesh.clone());
     for constraint in request.inputs.iter_mut().chain(&mut request.outputs) {
         *constraint = generator.constraint(constraint.dims.len());
@@ -32,7 +40,8 @@ fn check_layout(seed: u64, generator: &mut Generator, graph: &Graph) -> Graph {
         request.target.memory_bandwidth = 1e3;
     }
     let backend = if generator.float == DType::F64 { "reference" } else { "cpu" };
-    check(backend, graph, &request, &generator.inputs).0.graph
+    let (partitioned, answer) = check(backend, graph, &request, &generator.inputs);
+    Checked { program: partitioned.graph, answer }
 }
 
 #[test]
@@ -42,7 +51,11 @@ fn single_ops_give_the_one_device_answer() {
         let mut generator = generator(seed);
         let graph = generator.forward(1);
         kinds.extend(
-            check_layout(seed, &mut generator, &graph).nodes().iter().map(|node| node.op.name()),
+            check_layout(seed, &mut generator, &graph)
+                .program
+                .nodes()
+                .iter()
+                .map(|node| node.op.name()),
         );
     }
     for collective in ["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "permute"] {

@@ -1,8 +1,8 @@
 //! Each op's derivative: from the cotangents of its results to those of its operands.
 
-mod composite;
 mod contraction;
 mod control;
+mod defined;
 mod elementwise;
 mod indexing;
 mod movement;
@@ -80,12 +80,13 @@ pub(crate) fn pull_back(b: &mut Builder, step: &Step) -> Result<Cotangents> {
         Op::Remat => return control::remat(b, step),
         Op::Manual { .. } => return control::manual(b, step),
         Op::Collective { axes, kind } => return control::collective(b, axes, kind, step),
-        Op::Composite(op) => return composite::pull_back(b, op, step),
+        Op::Composite(op) => return defined::pull_back(b, &*op.definition(), step),
+        Op::Custom(op) => return defined::pull_back(b, &*op.0, step),
         Op::While => return step.no_derivative("a loop that does not count up between constants"),
         Op::Bitcast(_) | Op::SelectAndScatter { .. } | Op::Accumulate => {
             return step.no_derivative(op.name());
         }
-        Op::Gradient { .. } | Op::Batched { .. } | Op::Custom(_) => {
+        Op::Gradient { .. } | Op::Batched { .. } => {
             unreachable!("{} is replaced before the graph around it is differentiated", op.name())
         }
     };

@@ -1,12 +1,12 @@
 //! Rewrites a graph into the forms that have fast kernels.
 
 use meshloom_ir::{
-    BinaryOp, Builder, Collective, DType, Graph, Node, Op, Reducer, Result, Value, Values,
-    decompose, prune,
+    BinaryOp, Builder, Collective, DType, Graph, Node, Op, Reducer, Result, Value, Values, expand,
+    prune,
 };
 
 pub(super) fn legalize(graph: &Graph) -> Result<Graph> {
-    let graph = decompose(graph, &|_, first| first.dtype != DType::F64)?;
+    let graph = expand(graph, &super::lower::claims)?;
     let graph = super::windows::gather_sparse_windows(&graph)?;
     let mut b = Builder::new();
     let inputs = b.inputs(graph.types(graph.inputs()));

@@ -82,8 +82,8 @@ impl Machine<'_> {
                 strided::Walk::new(from, to).copy(frame.address(from), frame.address(to));
             }
             Kernel::Dot { limited, .. } => dot::run(team, frame, task, *limited, epilogue)?,
-            Kernel::Attention { scale } => attention::forward(team, frame, task, *scale),
-            Kernel::AttentionBackward { scale } => attention::backward(team, frame, task, *scale),
+            Kernel::Attention(op) => attention::forward(team, frame, task, op),
+            Kernel::AttentionBackward(op) => attention::backward(team, self.pool, frame, task, op)?,
             Kernel::Norm { epsilon } => rows::norm(team, frame, task, *epsilon),
             Kernel::NormBackward { centred } => rows::norm_backward(team, frame, task, *centred),
             Kernel::CrossEntropy => rows::cross_entropy(team, frame, task),

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use meshloom_ir::{
-    BinaryOp, Builder, Composite, DType, Direction, Graph, IndexDims, Op, Padding, Real, Reducer,
-    Type, Value, WindowDim,
+    Attention, AttentionGradient, AttentionOperands, BinaryOp, Builder, Composite, DType,
+    Direction, DropoutSeeds, Graph, IndexDims, Op, Padding, Real, Reducer, Type, Value, WindowDim,
 };
 
 use super::{Kit, floats, graph, indices};
@@ -18,6 +18,7 @@ pub(super) fn check(kit: &mut Kit<'_>) {
     for dtype in [DType::F32, DType::BF16, DType::F64] {
         kit.graph(&format!("contractions of {dtype}"), |b| contractions(b, dtype));
         kit.graph(&format!("attention on {dtype}"), |b| attention(b, dtype));
+        kit.graph(&format!("attention with every option on {dtype}"), |b| full_attention(b, dtype));
         kit.graph(&format!("norms and cross-entropy on {dtype}"), |b| rows(b, dtype));
     }
     kit.graph("sorting and selection", sorting);
@@ -131,6 +132,32 @@ fn attention(b: &mut Builder, dtype: DType) -> Vec<Value> {
         Composite::AttentionBackward { scale },
         &[q, k, v, limits, forward[0], forward[1], d_out],
     );
+    [forward, backward].concat()
+}
+
+fn full_attention(b: &mut Builder, dtype: DType) -> Vec<Value> {
+    let mut op = Attention::new(0.5);
+    op.soft_cap = Some(Real(2.0));
+    op.has_bias = true;
+    op.dropout = Some(Real(0.25));
+    let mut input = |dtype, shape: &[usize]| b.input(Type::new(dtype, shape));
+    let mut operands = AttentionOperands::new(
+        input(dtype, &[2, 34, 2, 2, 4]),
+        input(dtype, &[2, 7, 2, 4]),
+        input(dtype, &[2, 7, 2, 3]),
+        input(DType::I32, &[1, 34]),
+        input(DType::I32, &[2, 34]),
+    );
+    operands.bias = Some(input(dtype, &[1, 2, 2, 34, 7]));
+    operands.seeds = Some(DropoutSeeds {
+        queries: input(DType::U32, &[2, 2, 2, 34]),
+        keys: input(DType::U32, &[7]),
+    });
+    let cotangents = [input(dtype, &[2, 34, 2, 2, 3]), input(dtype.accumulator(), &[2, 34, 2, 2])];
+    let operands = operands.into_vec();
+    let forward = composite(b, Composite::FusedAttention(op), &operands);
+    let gradient = Composite::FusedAttentionGradient(AttentionGradient::new(op, true));
+    let backward = composite(b, gradient, &[&operands[..], &forward, &cotangents].concat());
     [forward, backward].concat()
 }
 

@@ -1,16 +1,21 @@
-//! Ops that carry their decomposition. A backend may run a fused kernel, or expand them.
+//! The built-in ops that have a definition. Each is a [`CustomOp`] in a file of its own.
 
+mod activation;
 mod attention;
-mod pointwise;
+mod cross_entropy;
+mod norm;
 mod rows;
+mod threefry;
 
-use std::fmt;
-use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Builder, Graph, Node, Op, Real, Result, Type, Value, Values};
+pub use self::activation::Activation;
+pub use self::attention::{
+    Attention, AttentionGradient, AttentionOperands, AttentionOutcome, DropoutSeeds,
+};
+use crate::{Builder, CustomOp, Error, Graph, Op, Real, Result, Type, Value, Values, expand};
 
 /// A composite op. It computes in its operands' accumulator type, and its statistics (`lse`,
 /// `mean`, `rstd`, `picked`) and its sums over rows (`dk`, `dv`, `dscale`, `dshift`) stay in that.
@@ -18,14 +23,16 @@ use crate::{Builder, Graph, Node, Op, Real, Result, Type, Value, Values};
 #[expect(missing_docs, reason = "each variant describes its own fields")]
 #[non_exhaustive]
 pub enum Composite {
+    /// Attention with every kind of mask.
+    FusedAttention(Attention),
+    /// Its backward pass.
+    FusedAttentionGradient(AttentionGradient),
     /// `(q[B,S,G,R,D], k[B,T,G,D], v[B,T,G,D], limits[S])` gives `(out[B,S,G,R,D], lse[B,S,G,R])`.
     ///
-    /// Each of `G` key heads serves `R` query heads, and scores are multiplied by `scale`. Query `s`
-    /// sees the keys below `limits[s]`, which says causal order, an offset and a valid length at
-    /// once. If it sees none, `out` is 0 and `lse` is minus infinity. Keys that no query sees may
-    /// hold anything.
+    /// A short form of `FusedAttention`, in which query `s` of every row sees the keys below
+    /// `limits[s]`.
     Attention { scale: Real },
-    /// `(q, k, v, limits, out, lse, d_out)` gives `(dq, dk, dv)`.
+    /// `(q, k, v, limits, out, lse, d_out)` gives `(dq, dk, dv)`: the short form's backward pass.
     AttentionBackward { scale: Real },
     /// `(x[.., W], scale[W])`, and `shift[W]` if `centred`, gives `(y, mean[..], rstd[..])`: a layer
     /// norm, or else an RMS norm, whose mean is zero.
@@ -47,88 +54,73 @@ pub enum Composite {
     Threefry,
 }
 
-/// A smooth gate of the form `x * gate(x)`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[non_exhaustive]
-pub enum Activation {
-    /// The gate is the normal distribution function.
-    Gelu,
-    /// The gate is its approximation by `tanh`.
-    GeluTanh,
-    /// The gate is the logistic function.
-    Silu,
-}
-
 impl Composite {
+    /// All that the passes know of it.
+    pub fn definition(&self) -> Arc<dyn CustomOp> {
+        match *self {
+            Self::FusedAttention(op) => Arc::new(op),
+            Self::FusedAttentionGradient(op) => Arc::new(op),
+            Self::Attention { scale } => Arc::new(attention::ShortForm { scale }),
+            Self::AttentionBackward { scale } => Arc::new(attention::ShortFormGradient { scale }),
+            Self::Norm { epsilon, centred } => Arc::new(norm::Norm { epsilon, centred }),
+            Self::NormBackward { centred } => Arc::new(norm::NormBackward { centred }),
+            Self::CrossEntropy => Arc::new(cross_entropy::CrossEntropy),
+            Self::CrossEntropyBackward => Arc::new(cross_entropy::CrossEntropyBackward),
+            Self::Activation(kind) => Arc::new(activation::Forward(kind)),
+            Self::ActivationBackward(kind) => Arc::new(activation::Backward(kind)),
+            Self::Threefry => Arc::new(threefry::Threefry),
+        }
+    }
+
     /// Whether each element of the result depends only on the operands' elements at that index.
     pub fn is_elementwise(&self) -> bool {
         matches!(self, Self::Activation(_) | Self::ActivationBackward(_) | Self::Threefry)
     }
 
-    /// Adds the plain ops that compute it from valid operands.
+    /// Adds the plain ops that compute it.
     pub fn decompose(&self, b: &mut Builder, operands: &[Value]) -> Values {
-        let dtype = b.ty(operands[0]).dtype;
-        let widen = |&value: &Value| b.convert(value, b.ty(value).dtype.accumulator());
-        let x: Vec<_> = operands.iter().map(widen).collect();
-        let mut results = match *self {
-            Self::Attention { scale } => attention::forward(b, scale.0, &x),
-            Self::AttentionBackward { scale } => attention::backward(b, scale.0, &x),
-            Self::Norm { epsilon, centred } => rows::norm(b, epsilon.0, centred, &x),
-            Self::NormBackward { centred } => rows::norm_backward(b, centred, &x),
-            Self::CrossEntropy => return rows::cross_entropy(b, &x).into(),
-            Self::CrossEntropyBackward => vec![rows::cross_entropy_backward(b, &x)],
-            Self::Activation(kind) => vec![pointwise::activation(b, kind, x[0])],
-            Self::ActivationBackward(kind) => vec![pointwise::activation_backward(b, kind, &x)],
-            Self::Threefry => vec![pointwise::threefry(b, &x)],
-        };
-        results[0] = b.convert(results[0], dtype);
-        results.into()
-    }
-}
-
-/// An op from outside this crate, defined by the plain ops that compute it.
-pub trait CustomOp: fmt::Debug + Send + Sync {
-    /// Its name, for messages.
-    fn name(&self) -> &str;
-
-    /// The graph that computes it from operands of these types.
-    fn decompose(&self, operands: &[Type]) -> Result<Graph>;
-}
-
-/// A shared [`CustomOp`]. Two are equal if they are the same object.
-#[derive(Clone, Debug)]
-pub struct Extension(pub Arc<dyn CustomOp>);
-
-impl PartialEq for Extension {
-    fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
-    }
-}
-
-impl Eq for Extension {}
-
-impl Hash for Extension {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        self.0.name().hash(state);
-    }
-}
-
-/// Replaces every custom op, and each composite that `keep` refuses, by its decomposition, in
-/// regions too. `keep` gets the composite and its first operand's type.
-pub fn decompose(graph: &Graph, keep: &dyn Fn(&Composite, &Type) -> bool) -> Result<Graph> {
-    graph.rewrite(|b, node: &Node, x| match &node.op {
-        Op::Composite(op) if !keep(op, b.ty(x[0])) => Ok(op.decompose(b, x)),
-        Op::Custom(op) => {
-            let body = decompose(&op.0.decompose(&b.types(x))?, keep)?;
-            let inherit = |b: &mut Builder, inner: &Node, x: &[Value]| {
-                b.origin = node.origin.clone();
-                Ok(b.copy(inner, x))
-            };
-            b.inline_with(&body, x, inherit).map(Values::from)
+        let whole = |b: &mut Builder, x: &[Value]| self.add(b, x).into_vec();
+        match Graph::build(&b.types(operands), whole).and_then(|op| expand(&op, &|_, _| false)) {
+            Ok(plain) => b.inline_here(&plain, operands),
+            // The builder records what is wrong with the operands.
+            Err(_) => self.add(b, operands),
         }
-        op => {
-            let regions = node.regions.iter().map(|region| decompose(region, keep).map(Arc::new));
-            b.try_node(op.clone(), x, regions.collect::<Result<_>>()?)
-        }
+    }
+
+    /// Adds it as one node.
+    fn add(&self, b: &mut Builder, operands: &[Value]) -> Values {
+        b.node(Op::Composite(self.clone()), operands, Vec::new())
+    }
+}
+
+/// The operands as an array, to be taken apart by name. The verifier has counted them.
+fn named<T, const N: usize>(operands: &[T]) -> &[T; N] {
+    operands.first_chunk().expect("an op's operands were counted against its names")
+}
+
+/// Checks the operand with a name against the type that the leading operands ask for.
+fn expect_type(name: &str, given: &Type, wanted: &Type) -> Result<()> {
+    if given != wanted {
+        return Err(Error::Type(format!("`{name}` must be {wanted}, not {given}")));
+    }
+    Ok(())
+}
+
+fn expect_float(x: &Type) -> Result<()> {
+    if x.dtype.is_float() { Ok(()) } else { Err(Error::Type("it takes floats".into())) }
+}
+
+/// A decomposition that computes in its operands' accumulator types, and rounds its results once,
+/// to the types that the op gives.
+fn in_accumulators(
+    op: &dyn CustomOp,
+    operands: &[Type],
+    body: impl FnOnce(&mut Builder, &[Value]) -> Vec<Value>,
+) -> Result<Graph> {
+    let types = op.result_types(operands)?;
+    Graph::build(operands, |b, x| {
+        let wide: Vec<_> = x.iter().map(|&x| b.convert(x, b.ty(x).dtype.accumulator())).collect();
+        let results = body(b, &wide);
+        results.into_iter().zip(types).map(|(y, ty)| b.convert(y, ty.dtype)).collect()
     })
 }

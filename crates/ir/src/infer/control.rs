@@ -48,7 +48,7 @@ pub(super) fn batched(
         return call(x, regions);
     }
     let mut results = gradient(wrt, x, regions)?;
-    let weighted = results.len() == wrt + 2 && results[0] == results[1];
+    let weighted = results.len() >= wrt + 2 && results[0] == results[1];
     require!(weighted, "the loss must give a sum and a weight, as float scalars of one type");
     results.remove(1);
     Ok(results)

@@ -9,9 +9,9 @@ macro_rules! require {
     };
 }
 
-mod composite;
 mod contraction;
 mod control;
+mod defined;
 mod elementwise;
 mod indexing;
 mod movement;
@@ -85,11 +85,8 @@ fn results(op: &Op, x: &[&Type], regions: &[Arc<Graph>]) -> Checked<Vec<Type>> {
         Op::Batched { wrt, batch } => return control::batched(*wrt, *batch, x, regions),
         Op::Manual { inputs, outputs } => return control::manual(inputs, outputs, x, regions),
         Op::Collective { axes, kind } => return control::collective(kind, axes.size(), x),
-        Op::Composite(op) => return composite::results(op, x),
-        Op::Custom(op) => {
-            let body = op.0.decompose(&owned(x)).map_err(|error| error.to_string())?;
-            return control::call(x, &[Arc::new(body)]);
-        }
+        Op::Composite(op) => return defined::composite(&*op.definition(), x),
+        Op::Custom(op) => return defined::custom(&*op.0, x),
     };
     one.map(|ty| vec![ty])
 }

@@ -119,8 +119,8 @@ pub enum Op {
     /// may be cut into microbatches, then the rest.
     ///
     /// With parameters, the region gives a sum and a weight, scalars of one float type that add up
-    /// over microbatches. The op gives `sum / weight` and the gradients of `sum`, each divided by
-    /// `weight`; a weight of 0 counts as 1. With `wrt` 0, the op gives the region's outputs.
+    /// over microbatches, and perhaps more. The op gives `sum / weight`, those further outputs, and
+    /// the gradients of `sum`, each divided by `weight`; a weight of 0 counts as 1. With `wrt` 0, the op gives the region's outputs.
     Batched { wrt: usize, batch: usize },
     /// `(x...)`: the region, whose inner values the backward pass computes again.
     Remat,
@@ -131,9 +131,9 @@ pub enum Op {
     /// `(x)`, summed over the microbatches. It exists only while a pipeline is compiled.
     Accumulate,
 
-    /// An op that carries its decomposition.
+    /// A built-in op that has a [definition](Self::definition).
     Composite(Composite),
-    /// A composite that is defined outside this crate.
+    /// An op that is defined outside this crate.
     #[serde(skip)]
     Custom(Extension),
 }
@@ -145,7 +145,7 @@ impl Op {
             Self::Unary(op) => snake_case(op),
             Self::Binary(op) => snake_case(op),
             Self::Collective { kind, .. } => snake_case(kind),
-            Self::Composite(op) => snake_case(op),
+            Self::Composite(op) => op.definition().name().into(),
             Self::Custom(op) => op.0.name().into(),
             _ => snake_case(self),
         }

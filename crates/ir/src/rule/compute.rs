@@ -1,8 +1,8 @@
-//! Rules of contractions, reductions and composites.
+//! Rules of contractions and reductions.
 
-use super::FactorKind::{self, Exchange, Indexed, Merge, Pass, Sum, Whole};
+use super::FactorKind::{self, Exchange, Merge, Pass, Sum, Whole};
 use super::{Rule, having};
-use crate::{Composite, Direction, DotDims, Reducer, Type, WindowDim};
+use crate::{Direction, DotDims, Reducer, Type, WindowDim};
 
 pub(super) fn dot(rule: &mut Rule, dims: &DotDims, x: &[&Type]) {
     let batch = dims.batch.iter().map(|&(i, j)| vec![(0, i), (1, j)]);
@@ -70,48 +70,8 @@ pub(super) fn unpool(rule: &mut Rule, window: &[WindowDim], select: Direction, x
     });
 }
 
-/// An op on the rows of its first operand. Only the tensors of that rank have the last factor.
-pub(super) fn rows(rule: &mut Rule, x: &[usize], across: FactorKind, along: FactorKind) {
+pub(super) fn top_k(rule: &mut Rule, x: &[usize]) {
     let last = x.len() - 1;
-    rule.align(&x[..last], |_| across);
-    let results = having(&rule.results, last).into_iter().filter(|_| along != Merge);
-    rule.add(x[last], along, having(&rule.operands, last), results);
-}
-
-pub(super) fn composite(rule: &mut Rule, op: &Composite, x: &[&Type]) {
-    let shape = &x[0].shape[..];
-    let last = shape.len().saturating_sub(1);
-    let at = |tensors: &'static [usize], dim: usize| tensors.iter().map(move |&i| (i, dim));
-    match op {
-        Composite::Activation(_) | Composite::ActivationBackward(_) | Composite::Threefry => {
-            rule.align(shape, |_| Pass);
-        }
-        Composite::CrossEntropy => rows(rule, shape, Pass, Merge),
-        Composite::CrossEntropyBackward => rows(rule, shape, Pass, Indexed),
-        Composite::Norm { .. } => {
-            (0..last).for_each(|dim| rule.add(shape[dim], Pass, [(0, dim)], at(&[0, 1, 2], dim)));
-        }
-        Composite::NormBackward { .. } => {
-            (0..last).for_each(|dim| rule.add(shape[dim], Sum, at(&[0, 2, 3, 4], dim), [(0, dim)]));
-        }
-        Composite::Attention { .. } => {
-            rule.add(shape[0], Pass, at(&[0, 1, 2], 0), at(&[0, 1], 0));
-            rule.add(shape[1], Pass, [(0, 1), (3, 0)], at(&[0, 1], 1));
-            rule.add(shape[2], Pass, at(&[0, 1, 2], 2), at(&[0, 1], 2));
-            rule.add(shape[3], Pass, [(0, 3)], at(&[0, 1], 3));
-            rule.add(x[1].shape[1], keys(x[0], Merge), at(&[1, 2], 1), []);
-        }
-        Composite::AttentionBackward { .. } => {
-            rule.add(shape[0], Pass, at(&[0, 1, 2, 4, 5, 6], 0), at(&[0, 1, 2], 0));
-            rule.add(shape[1], Sum, at(&[0, 4, 5, 6], 1).chain([(3, 0)]), [(0, 1)]);
-            rule.add(shape[2], Pass, at(&[0, 1, 2, 4, 5, 6], 2), at(&[0, 1, 2], 2));
-            rule.add(shape[3], Sum, at(&[0, 4, 5, 6], 3), [(0, 3)]);
-            rule.add(x[1].shape[1], keys(x[0], Sum), at(&[1, 2], 1), at(&[1, 2], 1));
-        }
-    }
-}
-
-/// Split keys give partial results in the queries' type, which must not be rounded to 16 bits.
-fn keys(q: &Type, kind: FactorKind) -> FactorKind {
-    if q.dtype == q.dtype.accumulator() { kind } else { Whole }
+    rule.align(&x[..last], |_| Pass);
+    rule.add(x[last], Merge, [(0, last)], []);
 }

@@ -3,12 +3,16 @@
 //! Propagation, partitioning, microbatching and the search for layouts all read these.
 
 mod compute;
+mod einsum;
 mod movement;
+mod shards;
 
 use std::ops::Range;
 
 use smallvec::{SmallVec, smallvec};
 
+pub use self::einsum::{Einsum, Merge};
+pub use self::shards::ShardRule;
 use crate::{BinaryOp, Graph, Node, Op, Reducer, Type, WindowDim};
 
 /// For each dimension of a tensor, the factors whose product it is, major first. A dimension
@@ -56,6 +60,8 @@ pub struct Rule {
     /// Whether the first operand is added to the result, so that the parts of a sum must count it
     /// only once.
     pub accumulates: bool,
+    /// For an op with a [definition](Op::definition), how it runs on shards.
+    pub shards: ShardRule,
 }
 
 impl Rule {
@@ -102,11 +108,17 @@ impl Rule {
                 true => FactorKind::Whole,
                 false => FactorKind::Pass,
             }),
-            Op::TopK(_) => compute::rows(r, &x[0].shape, FactorKind::Pass, FactorKind::Merge),
-            Op::Composite(op) => compute::composite(r, op, &x),
+            Op::TopK(_) => compute::top_k(r, &x[0].shape),
+            Op::Composite(_) | Op::Custom(_) => {
+                let operands = graph.types(&node.operands);
+                if let Some(einsum) = node.op.definition().and_then(|op| op.factor_rule(&operands))
+                {
+                    return Self::from_einsum(&einsum, &operands, &graph.types(&node.results))
+                        .expect("the rule fitted when the node was added");
+                }
+            }
             Op::While | Op::Case | Op::Barrier | Op::Manual { .. } | Op::Collective { .. } => {}
             Op::AxisIndex(_) | Op::Gradient { .. } | Op::Batched { .. } | Op::Remat => {}
-            Op::Custom(_) => {}
         }
         // Addends are never rounded to 16 bits, and a bool cannot be an addend of arithmetic.
         if y[0].dtype.bytes() >= 4 {

@@ -15,7 +15,16 @@ mod parse;
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Graph, Op, Value};
+
+/// How the text spells an op that is defined outside this crate.
+#[derive(Serialize, Deserialize)]
+enum Written {
+    /// Its name and its key.
+    Custom(String, String),
+}
 
 impl fmt::Display for Graph {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -36,7 +45,10 @@ fn print(graph: &Graph, indent: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result
     writeln!(f, "{indent}({inputs}) {{")?;
     for node in graph.nodes() {
         let op = match &node.op {
-            Op::Custom(op) => format!("Custom({:?})", op.0.name()),
+            Op::Custom(op) => {
+                let written = Written::Custom(op.0.name().into(), op.0.key().unwrap_or_default());
+                ron::to_string(&written).map_err(|_| fmt::Error)?
+            }
             op => ron::to_string(op).map_err(|_| fmt::Error)?,
         };
         let call = format!("{op} {}", list(&node.operands, &name));

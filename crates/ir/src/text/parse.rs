@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use hashbrown::HashMap;
 
-use crate::{Builder, DType, Error, Graph, Op, Result, Source, Type, Value};
+use super::Written;
+use crate::{Builder, DType, Error, Extension, Graph, Op, Result, Source, Type, Value};
 
 /// How deep regions may nest.
 const MAX_DEPTH: usize = 64;
@@ -15,15 +16,40 @@ impl FromStr for Graph {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let code = text.lines().map(|line| line.split("//").next().unwrap_or_default().trim());
+        Self::parse_with(text, &|_, _| None)
+    }
+}
+
+/// Gives the custom op with a name and a key.
+type Resolver<'a> = &'a dyn Fn(&str, &str) -> Option<Extension>;
+
+impl Graph {
+    /// Reads the text form of a graph with custom ops. `resolve` gives the op with a
+    /// [name](crate::CustomOp::name) and a [key](crate::CustomOp::key), which is empty if it has none.
+    pub fn parse_with(text: &str, resolve: Resolver<'_>) -> Result<Self> {
+        let code = text.lines().map(|line| split_outside_quotes(line, "//").0.trim());
         let lines: Vec<_> = (1..).zip(code).filter(|(_, line)| !line.is_empty()).collect();
-        let mut parser = Parser { lines: lines.into_iter().peekable(), line: 1 };
+        let mut parser = Parser { lines: lines.into_iter().peekable(), line: 1, resolve };
         let graph = parser.graph(0)?;
         match parser.next() {
             Ok(_) => Err(parser.expected("the end")),
             Err(_) => Ok(graph),
         }
     }
+}
+
+/// Cuts `text` before the first `mark` that is not within a string, or else at its end.
+fn split_outside_quotes<'a>(text: &'a str, mark: &str) -> (&'a str, &'a str) {
+    let mut in_string = false;
+    let mut escaped = false;
+    for (at, letter) in text.char_indices() {
+        if !in_string && text[at..].starts_with(mark) {
+            return text.split_at(at);
+        }
+        in_string ^= letter == '"' && !escaped;
+        escaped = letter == '\\' && !escaped;
+    }
+    (text, "")
 }
 
 pub(super) fn parse_type(text: &str) -> Option<Type> {
@@ -36,6 +62,7 @@ pub(super) fn parse_type(text: &str) -> Option<Type> {
 struct Parser<'a> {
     lines: Peekable<std::vec::IntoIter<(usize, &'a str)>>,
     line: usize,
+    resolve: Resolver<'a>,
 }
 
 type Names<'a> = HashMap<&'a str, Value>;
@@ -73,9 +100,9 @@ impl<'a> Parser<'a> {
     ) -> Result<()> {
         let (results, call) =
             line.split_once(" = ").ok_or_else(|| self.expected("`%name = op`"))?;
-        let call = call.rsplit_once(" : ").map_or(call, |(call, _types)| call);
-        let (op, operands) = call.split_at(call.find('%').unwrap_or(call.len()));
-        let op: Op = ron::from_str(op).map_err(|e| self.expected(&format!("an op: {}", e.code)))?;
+        let (call, _types) = split_outside_quotes(call, " : ");
+        let (op, operands) = split_outside_quotes(call, "%");
+        let op = self.op(op)?;
         let operands = self.values(operands, names)?;
         b.origin.source = Source::new("text", self.line as u32);
         let mut regions = Vec::new();
@@ -88,6 +115,15 @@ impl<'a> Parser<'a> {
         }
         names.extend(items(results).zip(values));
         Ok(())
+    }
+
+    fn op(&self, text: &str) -> Result<Op> {
+        if let Ok(Written::Custom(name, key)) = ron::from_str(text) {
+            let unknown =
+                || self.expected(&format!("a known op; `Graph::parse_with` can supply `{name}`"));
+            return (self.resolve)(&name, &key).map(Op::Custom).ok_or_else(unknown);
+        }
+        ron::from_str(text).map_err(|error| self.expected(&format!("an op: {}", error.code)))
     }
 
     fn values(&self, list: &str, names: &Names<'_>) -> Result<Vec<Value>> {

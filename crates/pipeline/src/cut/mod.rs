@@ -14,10 +14,17 @@ pub(crate) struct Cut {
     /// It has a separate input for each stage that reads one, so that a tied weight gets a gradient
     /// in each.
     pub(crate) graph: Graph,
-    /// For each of those inputs, the original's place and the stage.
-    pub(crate) inputs: Vec<(usize, usize)>,
+    pub(crate) inputs: Vec<StageInput>,
     /// For each stage but the last, the path of its last parameter.
     pub(crate) after: Vec<String>,
+}
+
+/// An input of a cut graph.
+pub(crate) struct StageInput {
+    /// Its place among the original graph's inputs.
+    pub(crate) operand: usize,
+    /// The stage that reads it.
+    pub(crate) stage: usize,
 }
 
 /// What a value depends on. Only the ops that see both the batch and a weight are cut by their
@@ -71,7 +78,7 @@ pub(crate) fn cut(
 struct Copier<'a> {
     body: &'a Graph,
     b: Builder,
-    inputs: Vec<(usize, usize)>,
+    inputs: Vec<StageInput>,
     /// The values that one stage computes for all, and those that each computes for itself.
     shared: ValueMap,
     own: Vec<ValueMap>,
@@ -98,8 +105,8 @@ impl Copier<'_> {
                 (Some(_), _) => drop(pending.pop()),
                 (None, None) => {
                     let place = self.body.inputs().iter().position(|&input| input == top);
-                    self.inputs
-                        .push((place.expect("a value without a producer is an input"), stage));
+                    let operand = place.expect("a value without a producer is an input");
+                    self.inputs.push(StageInput { operand, stage });
                     self.own[stage].bind(&[top], &[self.b.input(self.body.ty(top).clone())]);
                 }
                 (None, Some(node)) => {

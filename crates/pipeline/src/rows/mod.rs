@@ -2,16 +2,36 @@
 //!
 //! Of `m` microbatches, number `j` has the rows `j`, `j + m`, `j + 2m`..., so it takes rows from
 //! every device's own shard. Rows past the batch's end repeat the last one, and are masked wherever
-//! rows are summed. The factor rules say where the batch goes through each op.
+//! rows are summed.
+//!
+//! The pass walks the graph once, and keeps for each value which [`Part`] of the original it is.
+//! The factor rules say where the batch goes through each op:
+//!
+//! ```text
+//! x: f32[8,4], in 2 microbatches    f32[4,4]  Rows in dimension 0
+//! w: f32[4,3]                       f32[4,3]  Whole
+//! y = dot(x, w)                     f32[4,3]  Rows in dimension 0
+//! s = sum(y)                        f32[]     PartialSum
+//! t = s * 0.5                       f32[]     PartialSum, since scaling is linear
+//! u = sqrt(s)                       refused: it needs the sum over the whole batch
+//! ```
 
+mod batch;
+mod defined;
+mod manual;
 mod regions;
-mod take;
+mod whole;
+
+use std::ops::Range;
 
 use hashbrown::HashMap;
 use meshloom_ir::{BinaryOp, Builder, FactorKind, Graph, Node, Op, Rule, Value, ValueMap, Values};
 
-pub(crate) use self::take::{Batch, Rows};
+pub(crate) use self::batch::{Batch, Rows};
 use crate::{Error, Result};
+
+const NEEDS_STATISTIC: &str = "it needs a statistic over the whole batch, as batch norm does";
+const MIXES_ROWS: &str = "it mixes the rows of the batch";
 
 /// What a value of the new graph is of the original one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,18 +40,32 @@ pub(crate) enum Part {
     Whole,
     /// The microbatch's rows.
     Rows(Rows),
-    /// An addend of its sum over the microbatches.
-    Addend,
+    /// One term of its sum over the microbatches.
+    PartialSum,
+}
+
+/// A value of the microbatch's graph.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Piece {
+    pub(crate) value: Value,
+    pub(crate) part: Part,
+}
+
+impl Piece {
+    fn rows(self) -> Option<Rows> {
+        if let Part::Rows(rows) = self.part { Some(rows) } else { None }
+    }
 }
 
 /// Copies one graph or region into a builder.
 pub(crate) struct Splitter<'a> {
     graph: &'a Graph,
-    pub(crate) b: &'a mut Builder,
+    b: &'a mut Builder,
     batch: Batch,
-    map: ValueMap,
+    /// For each value of `graph`, its value in `b`, and which part of it that is.
+    values: ValueMap,
     parts: Vec<Part>,
-    /// The rows of whole values that have been taken.
+    /// The rows that have been taken of whole values of `graph`.
     taken: HashMap<(Value, Rows), Value>,
 }
 
@@ -41,195 +75,171 @@ impl<'a> Splitter<'a> {
         graph: &'a Graph,
         b: &'a mut Builder,
         batch: Batch,
-        inputs: &[(Value, Part)],
-    ) -> Result<Vec<(Value, Part)>> {
-        let parts = vec![Part::Whole; graph.value_count()];
-        let mut this =
-            Self { graph, b, batch, map: ValueMap::new(graph), parts, taken: HashMap::new() };
-        this.define(graph.inputs(), inputs);
+        inputs: &[Piece],
+    ) -> Result<Vec<Piece>> {
+        let mut splitter = Self {
+            graph,
+            b,
+            batch,
+            values: ValueMap::new(graph),
+            parts: vec![Part::Whole; graph.value_count()],
+            taken: HashMap::new(),
+        };
+        splitter.define(graph.inputs(), inputs);
         for node in graph.nodes() {
-            this.b.origin = node.origin.clone();
-            let results = this.node(node)?;
-            this.b.check()?;
-            this.define(&node.results, &results);
+            splitter.b.origin = node.origin.clone();
+            let results = splitter.node(node)?;
+            splitter.b.check()?;
+            splitter.define(&node.results, &results);
         }
-        Ok(graph.outputs().iter().map(|&output| this.get(output)).collect())
+        Ok(splitter.pieces(graph.outputs()))
     }
 
-    fn define(&mut self, old: &[Value], new: &[(Value, Part)]) {
-        for (&old, &(value, part)) in old.iter().zip(new) {
-            self.map.bind(&[old], &[value]);
-            self.parts[old.index()] = part;
-        }
-    }
-
-    fn get(&self, old: Value) -> (Value, Part) {
-        (self.map[old], self.parts[old.index()])
-    }
-
-    fn node(&mut self, node: &Node) -> Result<Vec<(Value, Part)>> {
-        let operands: Vec<_> = node.operands.iter().map(|&operand| self.get(operand)).collect();
-        let rows = operands
-            .iter()
-            .enumerate()
-            .find_map(|(i, own)| if let Part::Rows(rows) = own.1 { Some((i, rows)) } else { None });
-        match (&node.op, rows) {
-            _ if operands.iter().all(|own| own.1 == Part::Whole) => {
-                Ok(all(self.b.copy(node, &self.map.all(&node.operands)), Part::Whole))
-            }
-            (Op::Remat | Op::While | Op::Case | Op::Barrier, _) => self.control(node, &operands),
-            _ if operands.iter().any(|own| own.1 == Part::Addend) => {
-                self.on_addends(node, &operands)
-            }
-            (Op::Reshape(shape), Some((_, rows))) => {
-                let moved =
-                    rows.reshaped(self.graph.shape(node.operands[0]), shape, self.batch.size);
-                let rows = moved
-                    .ok_or_else(|| refuse(node, "it spreads the batch over several dimensions"))?;
-                Ok(vec![(
-                    self.b.reshape(operands[0].0, &self.batch.shrunk(shape, rows)),
-                    Part::Rows(rows),
-                )])
-            }
-            (_, Some((operand, rows))) => self.on_rows(node, operand, rows),
-            (_, None) => unreachable!("some operand is not whole"),
+    fn define(&mut self, originals: &[Value], pieces: &[Piece]) {
+        for (&original, piece) in originals.iter().zip(pieces) {
+            self.values.bind(&[original], &[piece.value]);
+            self.parts[original.index()] = piece.part;
         }
     }
 
-    fn on_rows(&mut self, node: &Node, first: usize, rows: Rows) -> Result<Vec<(Value, Part)>> {
+    fn pieces(&self, originals: &[Value]) -> Vec<Piece> {
+        let piece = |&original: &Value| Piece {
+            value: self.values[original],
+            part: self.parts[original.index()],
+        };
+        originals.iter().map(piece).collect()
+    }
+
+    fn node(&mut self, node: &Node) -> Result<Vec<Piece>> {
+        let operands = self.pieces(&node.operands);
+        if operands.iter().all(|operand| operand.part == Part::Whole) {
+            return Ok(all_as(self.b.copy(node, &values_of(&operands)), Part::Whole));
+        }
+        let has_partial_sum = operands.iter().any(|operand| operand.part == Part::PartialSum);
+        if let Some(op) = node.op.definition()
+            && (has_partial_sum || op.factor_rule(&self.graph.types(&node.operands)).is_none())
+        {
+            return self.through_definition(node, &*op, &operands);
+        }
+        match &node.op {
+            Op::Remat | Op::While | Op::Case | Op::Barrier => self.control(node, operands),
+            Op::Manual { inputs, outputs } => self.manual(node, inputs, outputs, &operands),
+            Op::Collective { axes, kind } => self.collective(node, kind, axes.size(), &operands),
+            _ if has_partial_sum => self.on_partial_sums(node, &operands),
+            _ => self.on_rows(node, &operands),
+        }
+    }
+
+    /// An op of which some operands are rows, and the others whole.
+    fn on_rows(&mut self, node: &Node, operands: &[Piece]) -> Result<Vec<Piece>> {
+        let mut with_rows = operands.iter().enumerate().filter_map(|(at, x)| Some((at, x.rows()?)));
+        let (first, rows) = with_rows.next().expect("some operand is not whole");
+        if let Op::Reshape(shape) = &node.op {
+            let rows = rows
+                .reshaped(self.graph.shape(node.operands[0]), shape, self.batch.size)
+                .ok_or_else(|| refuse(node, "it spreads the batch over several dimensions"))?;
+            let value = self.b.reshape(operands[0].value, &self.batch.shrunk(shape, rows));
+            return Ok(vec![Piece { value, part: Part::Rows(rows) }]);
+        }
+
+        // The factor of the batch's dimension says where else the op has the batch.
         let rule = Rule::of(self.graph, node);
-        let mixes = || refuse(node, "it mixes the rows of the batch");
-        let factor = rule.operands[first][rows.dim]
-            .first()
-            .map(|&factor| usize::from(factor))
-            .ok_or_else(mixes)?;
-        let sums = match rule.factors[factor].kind {
-            FactorKind::Pass => false,
-            FactorKind::Sum
-                if !matches!(node.op, Op::Conv { .. })
-                    || rows.dim > self.graph.ty(node.operands[0]).rank() - 3 =>
-            {
-                true
-            }
-            FactorKind::Merge => return Err(refuse(node, STATISTICS)),
-            _ => return Err(mixes()),
-        };
-        let mut operands = Values::new();
-        for (index, &old) in node.operands.iter().enumerate() {
-            let wanted =
-                Rule::dim_of(&rule.operands[index], factor).map(|dim| Rows { dim, ..rows });
-            operands.push(match (self.get(old), wanted) {
-                ((value, Part::Whole), None) if sums && rule.accumulates => {
-                    self.batch.once(self.b, value)
+        let factor =
+            rule.operands[first][rows.dim].first().ok_or_else(|| refuse(node, MIXES_ROWS))?;
+        let factor = usize::from(*factor);
+        let sums_rows = self.sums_rows(node, &rule, factor, rows)?;
+        let rows_in = |dims| Rule::dim_of(dims, factor).map(|dim| Rows { dim, ..rows });
+
+        let mut values = Values::new();
+        for (index, operand) in operands.iter().enumerate() {
+            let wanted = rows_in(&rule.operands[index]);
+            let mut value = match (operand.part, wanted) {
+                // What the op adds its sum to must count once, and not in every microbatch.
+                (Part::Whole, None) if sums_rows && rule.accumulates => {
+                    self.batch.once(self.b, operand.value)
                 }
-                ((value, Part::Whole), None) => value,
-                ((_, Part::Whole), Some(wanted)) => self.rows_of(old, wanted, 0),
-                ((value, part), Some(wanted)) if part == Part::Rows(wanted) => value,
-                _ => return Err(mixes()),
-            });
-            if let (true, Some(wanted)) = (sums, wanted) {
-                operands[index] = self.batch.mask(self.b, operands[index], wanted);
+                (Part::Whole, None) => operand.value,
+                (Part::Whole, Some(wanted)) => self.rows_of_whole(node.operands[index], wanted),
+                (Part::Rows(rows), Some(wanted)) if rows == wanted => operand.value,
+                _ => return Err(refuse(node, MIXES_ROWS)),
+            };
+            if let Some(rows) = wanted
+                && let Some(fill) = rule.padding(index, factor)
+            {
+                value = self.batch.mask(self.b, value, rows, fill);
             }
+            values.push(value);
         }
-        let part = |dims| {
-            Rule::dim_of(dims, factor).map_or(Part::Addend, |dim| Part::Rows(Rows { dim, ..rows }))
-        };
-        let parts: Vec<_> = rule.results.iter().map(part).collect();
-        let op = match parts[0] {
-            Part::Rows(rows) => {
+
+        let op = match rows_in(&rule.results[0]) {
+            Some(rows) => {
                 node.op.resized(&self.batch.shrunk(self.graph.shape(node.results[0]), rows))
             }
-            _ => node.op.clone(),
+            None => node.op.clone(),
         };
-        Ok(self.b.node(op, &operands, node.regions.clone()).into_iter().zip(parts).collect())
+        let results = self.b.node(op, &values, node.regions.clone());
+        let parts =
+            rule.results.iter().map(|dims| rows_in(dims).map_or(Part::PartialSum, Part::Rows));
+        Ok(with_parts(results, parts))
     }
 
-    /// Only linear ops may see a sum over the batch before all microbatches have run.
-    fn on_addends(
-        &mut self,
-        node: &Node,
-        operands: &[(Value, Part)],
-    ) -> Result<Vec<(Value, Part)>> {
-        let linear = match node.op {
-            Op::Binary(BinaryOp::Mul) => {
-                usize::from(operands[0].1 != Part::Addend)
-                    ..1 + usize::from(operands[0].1 != Part::Addend)
+    /// Whether the op sums over the batch's `factor`, or else treats each row apart.
+    fn sums_rows(&self, node: &Node, rule: &Rule, factor: usize, rows: Rows) -> Result<bool> {
+        // These sums depend on where each row is, which a microbatch changes.
+        let slides = matches!(&node.op, Op::Conv { window, .. } if rows.dim <= window.len());
+        let is_addressed =
+            rule.shards.indices(factor).chain(rule.shards.limits(factor)).next().is_some();
+        match rule.factors[factor].kind {
+            FactorKind::Pass => Ok(false),
+            FactorKind::Sum if !slides && !is_addressed => Ok(true),
+            FactorKind::Merge => Err(refuse(node, NEEDS_STATISTIC)),
+            FactorKind::Sum | FactorKind::Exchange | FactorKind::Indexed | FactorKind::Whole => {
+                Err(refuse(node, MIXES_ROWS))
             }
+        }
+    }
+
+    /// Only a linear op may see a sum over the batch before all microbatches have run.
+    fn on_partial_sums(&mut self, node: &Node, operands: &[Piece]) -> Result<Vec<Piece>> {
+        let linear = self.linear_operands(node, operands);
+        let mut values = Values::new();
+        for (index, operand) in operands.iter().enumerate() {
+            values.push(match (operand.part, linear.contains(&index)) {
+                (Part::PartialSum, true) | (Part::Whole, false) => operand.value,
+                // A term that does not depend on the batch must count once.
+                (Part::Whole, true) => self.batch.once(self.b, operand.value),
+                _ => return Err(refuse(node, NEEDS_STATISTIC)),
+            });
+        }
+        Ok(all_as(self.b.copy(node, &values), Part::PartialSum))
+    }
+
+    /// The operands in which an op is linear together. A factor rule is more careful, since it has
+    /// the choice of reducing first; here the only other choice is to refuse.
+    fn linear_operands(&self, node: &Node, operands: &[Piece]) -> Range<usize> {
+        let gives_floats = self.graph.ty(node.results[0]).dtype.is_float();
+        match node.op {
+            // A product is linear in either factor, while the other is held fixed.
+            Op::Binary(BinaryOp::Mul) if operands[0].part == Part::PartialSum => 0..1,
+            Op::Binary(BinaryOp::Mul) => 1..2,
             Op::Binary(BinaryOp::Add | BinaryOp::Sub) => 0..2,
-            Op::Binary(BinaryOp::Div) if self.graph.ty(node.results[0]).dtype.is_float() => 0..1,
-            Op::Convert(dtype) if dtype.is_float() => 0..1,
+            Op::Binary(BinaryOp::Div) | Op::Convert(_) if gives_floats => 0..1,
             Op::StopGradient | Op::Boundary | Op::Reshape(_) => 0..1,
             _ => Rule::of(self.graph, node).linear,
-        };
-        let operand = |(index, &(value, part)): (usize, &(Value, Part))| match (
-            part,
-            linear.contains(&index),
-        ) {
-            (Part::Addend, true) | (Part::Whole, false) => Ok(value),
-            (Part::Whole, true) => Ok(self.batch.once(self.b, value)),
-            _ => Err(refuse(node, STATISTICS)),
-        };
-        let operands: Values = operands.iter().enumerate().map(operand).collect::<Result<_>>()?;
-        Ok(all(self.b.copy(node, &operands), Part::Addend))
-    }
-
-    /// The microbatch's rows of a value that does not depend on the batch. Cheap ops, such as those
-    /// of a random mask, are run on those rows alone.
-    fn rows_of(&mut self, old: Value, rows: Rows, depth: usize) -> Value {
-        const DEEPEST: usize = 64;
-        if let Some(&known) = self.taken.get(&(old, rows)) {
-            return known;
-        }
-        let pushed = self
-            .graph
-            .producer(old)
-            .filter(|_| depth < DEEPEST)
-            .and_then(|node| self.rows_through(node, rows, depth + 1));
-        let value = pushed.unwrap_or_else(|| self.batch.take(self.b, self.map[old], rows));
-        self.taken.insert((old, rows), value);
-        value
-    }
-
-    fn rows_through(&mut self, node: &Node, rows: Rows, depth: usize) -> Option<Value> {
-        let whole = self.graph.shape(node.results[0]);
-        let shape = self.batch.shrunk(whole, rows);
-        match &node.op {
-            Op::Iota { ty, dim } if *dim == rows.dim => {
-                let indices = self.batch.indices(self.b, rows, whole[*dim]);
-                let indices = self.b.convert(indices, ty.dtype);
-                Some(self.b.broadcast(indices, &shape, &[*dim]))
-            }
-            Op::Reshape(_) => {
-                let before =
-                    rows.reshaped(whole, self.graph.shape(node.operands[0]), self.batch.size)?;
-                let operand = self.rows_of(node.operands[0], before, depth);
-                Some(self.b.reshape(operand, &shape))
-            }
-            op if op.is_elementwise()
-                || matches!(
-                    op,
-                    Op::Iota { .. } | Op::Broadcast { .. } | Op::Transpose(_) | Op::Constrain(_)
-                ) =>
-            {
-                let rule = Rule::of(self.graph, node);
-                let factor = usize::from(*rule.results[0][rows.dim].first()?);
-                let operand = |(&old, dims)| match Rule::dim_of(dims, factor) {
-                    Some(dim) => self.rows_of(old, Rows { dim, ..rows }, depth),
-                    None => self.map[old],
-                };
-                let operands: Values =
-                    node.operands.iter().zip(&rule.operands).map(operand).collect();
-                Some(self.b.op(op.resized(&shape), &operands))
-            }
-            _ => None,
         }
     }
 }
 
-const STATISTICS: &str = "it needs a statistic over the whole batch, as batch norm does";
+fn values_of(pieces: &[Piece]) -> Vec<Value> {
+    pieces.iter().map(|piece| piece.value).collect()
+}
 
-fn all(values: Values, part: Part) -> Vec<(Value, Part)> {
-    values.into_iter().map(|value| (value, part)).collect()
+fn with_parts(values: Values, parts: impl IntoIterator<Item = Part>) -> Vec<Piece> {
+    values.into_iter().zip(parts).map(|(value, part)| Piece { value, part }).collect()
+}
+
+fn all_as(values: Values, part: Part) -> Vec<Piece> {
+    with_parts(values, std::iter::repeat(part))
 }
 
 fn refuse(node: &Node, why: &'static str) -> Error {

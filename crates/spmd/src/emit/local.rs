@@ -49,6 +49,9 @@ impl<'a> Task<'a> {
         if self.strategy.divided().next().is_none() {
             return b.copy(self.node, &x);
         }
+        if matches!(op, Op::Composite(_) | Op::Custom(_)) {
+            return self.defined(b, x);
+        }
         for (operand, local) in x.iter_mut().enumerate() {
             if self.splits(operand, FactorKind::Sum).next().is_some() {
                 let zero = b.scalar(b.ty(*local).dtype, 0);
@@ -81,7 +84,6 @@ impl<'a> Task<'a> {
                 return self.reduce(b, *reducer, x);
             }
             Op::TopK(k) => return self.top_k(b, *k, x[0]),
-            Op::Composite(composite) => return self.composite(b, composite, x),
             _ => return b.node(op.resized(&self.local_shape()), &x, self.node.regions.clone()),
         };
         smallvec![one]

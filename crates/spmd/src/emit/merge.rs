@@ -1,16 +1,12 @@
 //! Ops whose parts' results are merged by something other than a sum.
 
-use meshloom_ir::FactorKind::{Indexed, Merge, Sum};
-use meshloom_ir::{
-    BinaryOp, Builder, Collective, Composite, Direction, IndexDims, Op, Reducer, UnaryOp, Value,
-    Values,
-};
+use meshloom_ir::FactorKind::Merge;
+use meshloom_ir::{BinaryOp, Builder, Collective, IndexDims, Op, Reducer, Value, Values};
 use meshloom_mesh::Axes;
 use smallvec::smallvec;
 
 use super::device::{collective, with_each};
-use super::indexed::to_local;
-use super::local::{Split, Task};
+use super::local::Task;
 
 impl Task<'_> {
     pub(super) fn reduce(self, b: &mut Builder, reducer: Reducer, mut x: Values) -> Values {
@@ -63,54 +59,6 @@ impl Task<'_> {
         smallvec![best[0], b.op(Op::Gather(dims), &[indices, best[1]])]
     }
 
-    /// A composite's local form sees indices relative to its shard, and a valid length.
-    pub(super) fn composite(self, b: &mut Builder, op: &Composite, mut x: Values) -> Values {
-        let split = match op {
-            Composite::CrossEntropy => self.splits(0, Merge).next(),
-            Composite::CrossEntropyBackward => self.splits(0, Indexed).next(),
-            Composite::Attention { .. } => self.splits(1, Merge).next(),
-            Composite::AttentionBackward { .. } => self.splits(1, Sum).next(),
-            _ => None,
-        };
-        let Some(split) = split else { return b.copy(self.node, &x) };
-        match op {
-            Composite::CrossEntropy => {
-                (x[1], x[2]) = (to_local(b, x[1], &split), local_limit(b, x[2], &split))
-            }
-            Composite::CrossEntropyBackward => x[1] = to_local(b, x[1], &split),
-            _ => x[3] = local_limit(b, x[3], &split),
-        }
-        let parts = b.copy(self.node, &x);
-        let sum = |b: &mut Builder, x| {
-            self.exchange(b, Collective::AllReduce(Reducer::Sum), split.axes, x)
-        };
-        match op {
-            Composite::CrossEntropy => {
-                let picked = sum(b, parts[1]);
-                smallvec![self.log_sum_exp(b, parts[0], split.axes).0, picked]
-            }
-            Composite::Attention { .. } => {
-                let (lse, share) = self.log_sum_exp(b, parts[1], split.axes);
-                let share = b.broadcast_like(share, parts[0], &[0, 1, 2, 3]);
-                let weighted = b.mul(parts[0], share);
-                smallvec![sum(b, weighted), lse]
-            }
-            _ => parts,
-        }
-    }
-
-    /// The group's log-sum-exp, and this device's share of the sum.
-    fn log_sum_exp(self, b: &mut Builder, own: Value, axes: &Axes) -> (Value, Value) {
-        let top = self.exchange(b, Collective::AllReduce(Reducer::Max), axes, own);
-        let any = b.compare_scalar(Direction::Ne, top, f64::NEG_INFINITY);
-        let top = b.mask(any, top, 0);
-        let below = b.sub(own, top);
-        let weight = b.unary(UnaryOp::Exp, below);
-        let total = self.exchange(b, Collective::AllReduce(Reducer::Sum), axes, weight);
-        let (log, divisor) = (b.unary(UnaryOp::Log, total), b.mask(any, total, 1));
-        (b.add(log, top), b.div(weight, divisor))
-    }
-
     /// The axes over which the results must be merged, by the dimensions of an operand.
     pub(super) fn merged_axes(self, operand: usize) -> Axes {
         self.splits(operand, Merge).flat_map(|split| split.axes.to_vec()).collect()
@@ -130,11 +78,4 @@ impl Task<'_> {
         b.origin.reason = None;
         merged
     }
-}
-
-/// How many of this device's elements lie below a global limit, padding aside.
-fn local_limit(b: &mut Builder, limit: Value, split: &Split<'_>) -> Value {
-    let limit = b.clamp(limit, 0, split.size);
-    let limit = to_local(b, limit, split);
-    b.clamp(limit, 0, split.block())
 }

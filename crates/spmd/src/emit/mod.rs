@@ -2,6 +2,7 @@
 
 mod blocks;
 mod control;
+mod defined;
 mod device;
 mod halo;
 mod indexed;

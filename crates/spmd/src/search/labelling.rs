@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use hashbrown::HashMap;
-use meshloom_ir::{Collective, Composite, FactorKind, Graph, Node, Op, Reducer, Rule, Type};
+use meshloom_ir::{Collective, FactorKind, Graph, Node, Op, Reducer, Rule, Type};
 use meshloom_mesh::Axes;
 use meshloom_sharding::Sharding;
 use smallvec::SmallVec;
@@ -193,7 +193,11 @@ impl<'a> Labelling<'a> {
             self.prices.local * share + INSISTENCE * (share - self.allowed[index]).max(0.0);
         let exchanges = label.strategy.divided().map(|(factor, axes)| {
             let sent = match site.rule.factors[factor].kind {
-                FactorKind::Merge => merge_bytes(&node.op, written, axes.size()),
+                FactorKind::Merge => {
+                    let results = node.results.iter().zip(&label.results);
+                    let shards: Vec<_> = results.map(|(&y, &layout)| bytes(y, layout)).collect();
+                    merge_bytes(&node.op, &site.rule, &shards, axes.size())
+                }
                 FactorKind::Pass if !matches!(node.op, Op::Reshape(_)) => 0.0,
                 _ => self.halo_bytes(graph, node, &site.rule, label, factor),
             };
@@ -271,16 +275,22 @@ impl<'a> Labelling<'a> {
     }
 }
 
-/// The bytes that a device sends to merge results of `bytes` among `group` devices.
-fn merge_bytes(op: &Op, bytes: f64, group: usize) -> f64 {
-    let all_reduce = Collective::AllReduce(Reducer::Max).bytes_sent(bytes, group);
-    match op {
-        Op::TopK(_) | Op::Reduce { reducer: Reducer::Region, .. } => {
-            Collective::AllGather(0).bytes_sent(bytes, group)
-        }
-        Op::Composite(Composite::CrossEntropy) => 1.5 * all_reduce,
-        _ => all_reduce,
+/// The bytes that a device sends to merge results of these sizes among `group` devices.
+fn merge_bytes(op: &Op, rule: &Rule, results: &[f64], group: usize) -> f64 {
+    let all_reduce = Collective::AllReduce(Reducer::Max);
+    let mut sent = 0.0;
+    for (result, &bytes) in results.iter().enumerate() {
+        sent += match op {
+            Op::TopK(_) | Op::Reduce { reducer: Reducer::Region, .. } => {
+                Collective::AllGather(0).bytes_sent(bytes, group)
+            }
+            Op::Composite(_) | Op::Custom(_) => {
+                rule.shards.all_reduces(result) as f64 * all_reduce.bytes_sent(bytes, group)
+            }
+            _ => all_reduce.bytes_sent(bytes, group),
+        };
     }
+    sent
 }
 
 /// The memory that a link's values take for much of the step.

@@ -16,7 +16,7 @@ mod propose;
 #[cfg(test)]
 mod tests;
 
-use meshloom_ir::{FactorKind, Graph, Rule};
+use meshloom_ir::{FactorKind, Graph, Rule, flops};
 use meshloom_mesh::Axis;
 use meshloom_sharding::Sharding;
 
@@ -24,7 +24,7 @@ use self::labelling::Labelling;
 use self::problem::Problem;
 pub(crate) use self::problem::Scope;
 use self::propose::Sweep;
-use crate::cost::{Prices, flops};
+use crate::cost::Prices;
 use crate::strategy::Strategy;
 use crate::{Freedom, Request, Score};
 

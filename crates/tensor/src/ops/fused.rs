@@ -3,7 +3,7 @@
 use meshloom_ir::{Activation, Composite, DType, Direction, Op, Real};
 
 use super::indexing::as_index;
-use crate::Tensor;
+use crate::{Attention, Tensor};
 
 /// The building blocks of transformers.
 impl Tensor {
@@ -71,26 +71,12 @@ impl Tensor {
     /// Attention of these queries, `[batch, queries, heads, size]`, to `keys` and `values`,
     /// `[batch, keys, groups, size]`. Each group serves `heads / groups` neighbouring heads.
     ///
-    /// Query `i` sees the first `visible[i]` keys, and scores are multiplied by `scale`.
+    /// Query `i` sees the first `visible[i]` keys, and scores are multiplied by `scale`. This is a
+    /// short form of [`Attention`], which has every other mask.
     #[must_use]
     #[track_caller]
     pub fn attention(&self, keys: &Self, values: &Self, visible: &Self, scale: f64) -> Self {
-        Self::apply("attention", &[self, keys, values, visible], |b, x| {
-            let (&[batch, queries, heads, size], &[_, _, groups @ 1..=usize::MAX, _]) =
-                (self.shape(), keys.shape())
-            else {
-                return Err(
-                    "it takes [batch, queries, heads, size] and [batch, keys, groups, size]".into(),
-                );
-            };
-            if !heads.is_multiple_of(groups) {
-                return Err(format!("{groups} groups do not divide {heads} heads"));
-            }
-            let grouped = b.reshape(x[0], &[batch, queries, groups, heads / groups, size]);
-            let operands = [grouped, x[1], x[2], as_index(b, x[3])?];
-            let mixed = b.op(Op::Composite(Composite::Attention { scale: Real(scale) }), &operands);
-            Ok(b.reshape(mixed, self.shape()))
-        })
+        Attention::new().ends(visible).scale(scale).apply(self, keys, values)
     }
 
     #[track_caller]

@@ -145,7 +145,7 @@ impl Tensor {
     }
 }
 
-pub(super) fn as_index(b: &mut Builder, x: Value) -> Checked {
+pub(crate) fn as_index(b: &mut Builder, x: Value) -> Checked {
     let dtype = b.ty(x).dtype;
     if !dtype.is_integer() {
         return Err("indices must be integers".into());

@@ -13,6 +13,7 @@ use meshloom_ir::{Builder, Value};
 
 pub use self::contraction::Convolution;
 pub use self::elementwise::Operand;
+pub(crate) use self::indexing::as_index;
 use crate::tensor::Checked;
 
 /// The index of a dimension. A negative one counts from the end.
@@ -78,7 +79,7 @@ impl Dims for RangeFull {
 }
 
 /// Repeats `x` to fill `shape`, with the last dimensions aligned.
-fn stretch(b: &mut Builder, x: Value, shape: &[usize]) -> Checked {
+pub(crate) fn stretch(b: &mut Builder, x: Value, shape: &[usize]) -> Checked {
     let first =
         shape.len().checked_sub(b.ty(x).rank()).ok_or("broadcasting cannot drop dimensions")?;
     Ok(b.broadcast(x, shape, &Vec::from_iter(first..shape.len())))

@@ -99,16 +99,18 @@ impl Lowering<'_> {
                 filled.then(|| kernel_for(op)).flatten().unwrap_or_else(interpret)
             }
         };
-        let strided = |index: usize, view: &View| match kernel {
-            Kernel::Attention { .. } | Kernel::AttentionBackward { .. } => {
-                view.rank() >= 4 && index != 5 && view.has_dense_rows()
-            }
-            Kernel::DynamicSlice => true,
-            _ => false,
-        };
-        let read =
-            |(index, view)| if strided(index, view) { self.stored(view) } else { self.dense(view) };
-        let reads = x.iter().enumerate().map(read).collect();
+        let mut reads = Vec::new();
+        for view in x {
+            let takes_strides = match kernel {
+                // It reads these as matrices, and its bounds and seeds as slices.
+                Kernel::Attention(_) | Kernel::AttentionBackward(_) => {
+                    view.dtype == DType::F32 && view.rank() >= 4 && view.has_dense_rows()
+                }
+                Kernel::DynamicSlice => true,
+                _ => false,
+            };
+            reads.push(if takes_strides { self.stored(view) } else { self.dense(view) });
+        }
         let writes: Vec<_> = types.iter().map(|ty| self.fresh(ty)).collect();
         self.push(kernel, reads, writes.clone());
         Ok(writes)
@@ -225,16 +227,20 @@ impl Lowering<'_> {
     }
 }
 
+/// Whether an op with a definition has a kernel or a routine here. Any other is expanded.
+pub(super) fn claims(op: &Op, operands: &[Type]) -> bool {
+    let has_code = op.is_elementwise() || kernel_for(op).is_some();
+    has_code && operands.iter().all(|ty| ty.dtype != DType::F64)
+}
+
 /// The kernel that takes an op's operands and results as they are. Composites are in `f32` by now.
 fn kernel_for(op: &Op) -> Option<Kernel> {
     Some(match op {
         Op::DynamicSlice(_) => Kernel::DynamicSlice,
         Op::Gather(dims) => Kernel::Gather(dims.clone()),
         Op::Composite(composite) => match *composite {
-            Composite::Attention { scale } => Kernel::Attention { scale: scale.0 as f32 },
-            Composite::AttentionBackward { scale } => {
-                Kernel::AttentionBackward { scale: scale.0 as f32 }
-            }
+            Composite::FusedAttention(op) => Kernel::Attention(op),
+            Composite::FusedAttentionGradient(op) => Kernel::AttentionBackward(op),
             Composite::Norm { epsilon, .. } => Kernel::Norm { epsilon: epsilon.0 as f32 },
             Composite::NormBackward { centred } => Kernel::NormBackward { centred },
             Composite::CrossEntropy => Kernel::CrossEntropy,

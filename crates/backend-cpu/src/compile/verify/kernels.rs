@@ -1,6 +1,6 @@
 //! Each task's views have the types and layouts that its kernel assumes.
 
-use meshloom_ir::{Composite, DType, Op, Real, Reducer, Source, Type, infer};
+use meshloom_ir::{Composite, DType, Op, Reducer, Source, Type, infer};
 
 use super::{Checked, require};
 use crate::compile::lower::fits_word;
@@ -31,13 +31,9 @@ pub(super) fn check(plan: &Plan, task: &Task, next: Option<&Task>) -> Checked {
             require!(!epilogue || next.is_some_and(fits), "its epilogue is no loop over it");
             Ok(())
         }
-        Kernel::Attention { scale } => {
-            let op = Composite::Attention { scale: Real((*scale).into()) };
-            check_attention(task, op)
-        }
-        Kernel::AttentionBackward { scale } => {
-            let op = Composite::AttentionBackward { scale: Real((*scale).into()) };
-            check_attention(task, op)
+        Kernel::Attention(op) => check_attention(task, Composite::FusedAttention(*op)),
+        Kernel::AttentionBackward(op) => {
+            check_attention(task, Composite::FusedAttentionGradient(*op))
         }
         Kernel::DynamicSlice => {
             check_dense(task.views().skip(1))?;
@@ -133,7 +129,9 @@ fn check_dot(task: &Task, limited: bool) -> Checked {
 
 fn check_attention(task: &Task, op: Composite) -> Checked {
     for view in &task.reads {
-        require!(view.has_dense_rows(), "attention cannot read {view:?}");
+        let is_readable =
+            if view.dtype == DType::F32 { view.has_dense_rows() } else { view.is_dense() };
+        require!(is_readable, "attention cannot read {view:?}");
     }
     require!(task.reads[0].dtype == DType::F32, "attention takes f32");
     check_dense(&task.writes)?;
