@@ -3,9 +3,9 @@
 use std::process::Command;
 
 use meshloom::backend::{ClientOptions, Program, compile_for};
+use meshloom::compiler::Plan;
 use meshloom::ir::{Builder, DType, Type};
 use meshloom::mesh::{Device, Mesh, Target};
-use meshloom::runtime::Plan;
 use meshloom::train::{ModelSource, Recipe, capture_step};
 
 use crate::support::assert_says;

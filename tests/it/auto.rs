@@ -1,10 +1,10 @@
 //! What auto-sharding finds, unprompted.
 
+use meshloom::compiler::{CompileOptions, Plan};
 use meshloom::ir::Type;
 use meshloom::mesh::{Link, Target};
 use meshloom::nn::{AdamW, Conv, Linear};
 use meshloom::prelude::*;
-use meshloom::runtime::{CompileOptions, Plan};
 
 use crate::support::*;
 
@@ -43,7 +43,7 @@ fn plan<M: Tree + 'static>(
     shape: &[usize],
     (mesh, target): (&Mesh, &Target),
     change: impl FnOnce(&mut CompileOptions),
-) -> meshloom::runtime::Result<Plan> {
+) -> meshloom::compiler::Result<Plan> {
     let step = compile_mut(move |state: &mut State<M>, x: &Tensor| {
         let loss = |model: &M, x: &Tensor| {
             (forward(model, x).square().sum(..), Tensor::scalar(x.shape()[0] as f32))
@@ -68,7 +68,7 @@ fn mlp_plan(
     rows: usize,
     axes: &str,
     limit: Option<u64>,
-) -> meshloom::runtime::Result<Plan> {
+) -> meshloom::compiler::Result<Plan> {
     plan((blocks(4, width), mlp), &[rows, width], (&start(axes), &Target::cpu()), |options| {
         options.memory_limit = limit
     })

@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use meshloom::backend::{self, Buffer, Client, Executable, Fill, Program};
+use meshloom::compiler::{CompileOptions, Plan};
 use meshloom::ir::{Literal, Type};
 use meshloom::mesh::Target;
 use meshloom::nn::{AdamW, Embedding, Linear, Sgd, clip_by_norm, global_max_norm, global_norm};
 use meshloom::pipeline::schedule_named;
 use meshloom::prelude::*;
-use meshloom::runtime::{CompileOptions, Plan};
 use meshloom::tensor::Peers;
 
 use crate::support::*;

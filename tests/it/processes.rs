@@ -7,9 +7,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use meshloom::checkpoint::{Checkpoints, Notes};
+use meshloom::compiler::{CompileOptions, Plan};
 use meshloom::ir::{Literal, Type};
 use meshloom::prelude::*;
-use meshloom::runtime::{CompileOptions, Plan, Region};
+use meshloom::runtime::Region;
 use meshloom::train::Trainer;
 
 use crate::support::*;

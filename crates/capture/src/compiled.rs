@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use meshloom_runtime::{Computation, Executable, Runtime};
+use meshloom_tensor::frontend::{Location, location};
 use meshloom_tensor::trace::is_tracing;
 use meshloom_tensor::{Result, Tree};
 
@@ -127,7 +128,7 @@ fn ready<'a>(
     arguments: &Arguments<'a, impl Tree, impl Tree>,
 ) -> Result<Vec<&'a meshloom_tensor::Tensor>> {
     let tensors = arguments.tensors();
-    let unplaced = tensors.iter().filter(|tensor| tensor.placement_id().is_none());
+    let unplaced = tensors.iter().filter(|tensor| !matches!(location(tensor), Location::Placed(_)));
     Vec::from_iter(unplaced.map(|&tensor| tensor.clone())).eval()?;
     Ok(tensors)
 }

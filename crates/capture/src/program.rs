@@ -6,7 +6,8 @@ use hashbrown::HashMap;
 use meshloom_ir::Source;
 use meshloom_runtime::{Array, Computation, Executable, Runtime};
 use meshloom_sharding::Placement;
-use meshloom_tensor::trace::{self, Trace, donated};
+use meshloom_tensor::frontend::{self, Location};
+use meshloom_tensor::trace::Trace;
 use meshloom_tensor::{Error, Result, Tensor, Tree};
 
 use crate::guards::{Arguments, Guards};
@@ -62,12 +63,12 @@ impl<S: Tree, R: Tree> Capture<S, R> {
                 pipeline.settings(mesh).map(|(mesh, stages)| (Some(mesh), stages))?;
         }
         let inputs: Vec<_> = arguments.tensors().into_iter().chain(&traced.captured).collect();
-        let mut computation = trace::computation(traced.graph, &inputs, mesh, compiler)?;
+        let mut computation = frontend::computation(traced.graph, &inputs, mesh, compiler)?;
         let captured = (0..traced.captured.len()).map(|index| format!("captured.{index}"));
         computation.names = Guards::of(arguments).names().cloned().chain(captured).collect();
         computation.aliases = aliases(arguments.state, &state);
 
-        let gone = donated();
+        let gone = frontend::donated();
         let state = state.map(|tensor| gone.with_role(tensor.role()));
         let result = result.map(|tensor| gone.with_role(tensor.role()));
         Ok(Self {
@@ -110,14 +111,12 @@ impl<S: Tree, R: Tree> Program<S, R> {
         let wanted = self.executable.input_placements();
         (0..arguments.len()).filter(move |&index| {
             let given = self.given[index].as_ref();
-            match arguments[index].placement_id() {
-                Some(id) => id != wanted[index].id() && Some(id) != given.map(Placement::id),
-                None if arguments[index].auto_mesh().is_some()
-                    && !self.executable.computation().options.auto =>
-                {
-                    true
+            match frontend::location(arguments[index]) {
+                Location::Placed(id) => {
+                    id != wanted[index].id() && Some(id) != given.map(Placement::id)
                 }
-                None => given.is_some_and(|given| !given.sharding().is_replicated()),
+                Location::Auto if !self.executable.computation().options.auto => true,
+                _ => given.is_some_and(|given| !given.sharding().is_replicated()),
             }
         })
     }
@@ -135,7 +134,7 @@ impl<S: Tree, R: Tree> Program<S, R> {
     pub(crate) fn bind(&self, runtime: &Runtime, arguments: &[&Tensor]) -> Result<Vec<Array>> {
         let inputs =
             arguments.iter().copied().chain(&self.captured).zip(self.executable.input_placements());
-        inputs.map(|(tensor, placement)| tensor.bind(runtime, placement)).collect()
+        inputs.map(|(tensor, placement)| frontend::bind(tensor, runtime, placement)).collect()
     }
 
     pub(crate) fn run(&self, runtime: &Runtime, state: &mut S, inputs: Vec<Array>) -> Result<R> {

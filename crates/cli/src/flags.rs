@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use bytesize::ByteSize;
 use meshloom::mesh::{Device, Mesh, MeshShape};
 use meshloom::runtime::{CompileOptions, Runtime, Settings};
 use meshloom::sharding::Spec;
@@ -90,14 +91,11 @@ impl SearchFlags {
 
 /// Reads a number of bytes, with an optional unit.
 fn size(text: &str) -> Result<u64, String> {
-    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let units = ["B", "KB", "MB", "GB", "TB", "", "KiB", "MiB", "GiB", "TiB"];
-    let scale = units.iter().position(|own| own.eq_ignore_ascii_case(unit));
-    match (number.trim().parse::<f64>(), scale) {
-        (Ok(number), Some(at)) if number >= 0.0 => {
-            Ok((number * [1000f64, 1024.0][at / 5].powi(at as i32 % 5)) as u64)
-        }
-        _ => Err("write it like `15GiB`, `200MB` or `4096`".into()),
+    // `ByteSize` takes a fraction only with a unit.
+    let unit = if text.contains(char::is_alphabetic) { "" } else { "B" };
+    match format!("{}{unit}", text.trim()).parse::<ByteSize>() {
+        Ok(size) => Ok(size.as_u64()),
+        Err(_) => Err("write it like `15GiB`, `200MB` or `4096`".into()),
     }
 }
 
@@ -139,5 +137,18 @@ impl MeshFlags {
     pub(crate) fn imagine(&self, shape: &MeshShape, backend: &'static str) -> Result<Mesh> {
         let devices: Vec<_> = (0..shape.size()).map(|id| Device::new(backend, id)).collect();
         self.arrange(shape, &devices)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn sizes_have_decimal_or_binary_units_or_none() {
+        let sizes = ["4096", "10.5", "7B", "200MB", "200mb", "1.5 KiB", ".5KB", "15GiB"];
+        let bytes = [4096, 10, 7, 200_000_000, 200_000_000, 1536, 500, 15 << 30];
+        assert_eq!(sizes.map(super::size), bytes.map(Ok));
+        for wrong in ["", "-1", "GB", "1e9", "3 apples"] {
+            assert!(super::size(wrong).is_err(), "{wrong}");
+        }
     }
 }

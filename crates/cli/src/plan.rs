@@ -6,9 +6,9 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use meshloom::backend::{Program, compile_for};
+use meshloom::compiler::{Computation, Plan, human_bytes};
 use meshloom::mesh::{Device, MeshShape, Target};
 use meshloom::pipeline::{Lowered, Task};
-use meshloom::runtime::{Computation, Plan, human_bytes};
 use meshloom::stablehlo::{WriteOptions, write};
 use serde_json::{Value, json};
 
@@ -77,27 +77,33 @@ pub(crate) fn run(args: &Args, json: bool) -> Result<()> {
         return print(to_json(&plan, compiled));
     }
     let mut text = plan.to_string();
-    if let (Some(chosen), None) = (plan.candidates.first(), &args.program) {
-        text += &format!("\nTo keep these layouts:\n  --mesh {}", plan.lowered.mesh.shape());
-        text.extend(
-            (chosen.microbatches > 1).then(|| format!(" --microbatches {}", chosen.microbatches)),
-        );
-        text.extend(chosen.remat.then_some(" --remat"));
-        text.extend(
-            plan.rules(PARAMETERS)
-                .iter()
-                .map(|(pattern, spec)| format!(" \\\n  --shard '{pattern}={spec}'")),
-        );
-        text.push('\n');
+    if args.program.is_none() && !plan.candidates.is_empty() {
+        text += &format!("\nTo keep these layouts:\n  {}\n", flags_of(&plan));
     }
-    if let Some((bytes, seconds)) = compiled {
-        let (theirs, ours) =
-            (human_bytes(bytes as f64), human_bytes(plan.estimate.peak_bytes as f64));
+    if let Some(Compiled { peak_bytes, seconds }) = compiled {
+        let measured = human_bytes(peak_bytes as f64);
+        let estimated = human_bytes(plan.estimate.peak_bytes as f64);
         text += &format!(
-            "\nCompiled in {seconds:.0} s: {theirs} a device, beside an estimate of {ours}\n"
+            "\nCompiled in {seconds:.0} s: {measured} a device, beside an estimate of {estimated}\n"
         );
     }
     print(text)
+}
+
+/// The flags that ask for what auto-sharding chose.
+fn flags_of(plan: &Plan) -> String {
+    let chosen = &plan.candidates[0];
+    let mut flags = format!("--mesh {}", plan.lowered.mesh.shape());
+    if chosen.microbatches > 1 {
+        flags += &format!(" --microbatches {}", chosen.microbatches);
+    }
+    if chosen.remat {
+        flags += " --remat";
+    }
+    for (pattern, spec) in plan.rules(PARAMETERS) {
+        flags += &format!(" \\\n  --shard '{pattern}={spec}'");
+    }
+    flags
 }
 
 fn computation(args: &Args, target: &Target) -> Result<Computation> {
@@ -132,9 +138,17 @@ fn computation(args: &Args, target: &Target) -> Result<Computation> {
     )
 }
 
-/// The most bytes that the vendor's compiler needs for any of the programs, and the seconds it took.
-fn compile(args: &Args, plan: &Plan) -> Result<(u64, f64)> {
-    let (start, options) = (Instant::now(), args.backend.settings()?.client);
+/// What the vendor's compiler made of a plan.
+#[derive(Clone, Copy)]
+struct Compiled {
+    /// The most that any of the programs needs on a device.
+    peak_bytes: u64,
+    seconds: f64,
+}
+
+fn compile(args: &Args, plan: &Plan) -> Result<Compiled> {
+    let start = Instant::now();
+    let options = args.backend.settings()?.client;
     let peak = |task: &Task| {
         let mut program =
             Program::new(task.graph.clone(), plan.lowered.ranks[task.rank].mesh.devices().to_vec());
@@ -142,7 +156,8 @@ fn compile(args: &Args, plan: &Plan) -> Result<(u64, f64)> {
         compile_for(&plan.target, &program, &options)
     };
     let peaks = plan.lowered.tasks.iter().map(peak).collect::<Result<Vec<_>, _>>()?;
-    Ok((peaks.into_iter().max().unwrap_or(0), start.elapsed().as_secs_f64()))
+    let peak_bytes = peaks.into_iter().max().unwrap_or(0);
+    Ok(Compiled { peak_bytes, seconds: start.elapsed().as_secs_f64() })
 }
 
 /// A pipeline has several programs, each under a comment.
@@ -166,36 +181,12 @@ fn emit(lowered: &Lowered, form: Form) -> Result<String> {
     Ok(text)
 }
 
-fn to_json(plan: &Plan, compiled: Option<(u64, f64)>) -> Value {
-    let axes = |shape: &MeshShape| Value::from_iter(shape.axes().iter().cloned());
-    let collectives = plan.collectives.iter().map(|own| {
-        json!({"kind": own.kind, "axes": own.axes, "bytes": own.bytes.round() as u64, "runs": own.runs, "source": own.source, "reason": own.reason})
-    });
-    let mut report = json!({
-        "mesh": axes(plan.lowered.mesh.shape()),
-        "shardings": Value::from_iter(plan.tensors.iter().map(|own| (own.name.clone(), own.placement.spec().to_string()))),
-        "collectives": Value::from_iter(collectives),
-        "bytes_sent_per_device": plan.estimate.bytes_sent.round() as u64,
-        "peak_bytes_per_device": plan.estimate.peak_bytes,
-        "flops_per_device": plan.estimate.flops,
-        "estimated_step_seconds": plan.estimate.seconds,
-        "planning_seconds": plan.planning_seconds,
-    });
-    if let Some(timetable) = &plan.lowered.timetable {
-        report["pipeline"] = json!({"stages": timetable.stages(), "microbatches": timetable.microbatches(), "cuts": plan.lowered.cuts});
+fn to_json(plan: &Plan, compiled: Option<Compiled>) -> Value {
+    let mut report = plan.to_json();
+    if let Some(Compiled { peak_bytes, seconds }) = compiled {
+        report["compiled"] = json!({"peak_bytes_per_device": peak_bytes, "seconds": seconds});
     }
-    if !plan.candidates.is_empty() {
-        report["candidates"] = Value::from_iter(plan.candidates.iter().map(|own| {
-            json!({
-                "mesh": axes(&own.mesh), "stage_axis": own.stage_axis, "microbatches": own.microbatches, "remat": own.remat,
-                "estimated_step_seconds": own.seconds, "peak_bytes_per_device": own.peak_bytes, "fits": own.fits,
-            })
-        }));
-    }
-    if let Some((bytes, seconds)) = compiled {
-        report["compiled"] = json!({"peak_bytes_per_device": bytes, "seconds": seconds});
-    }
-    if plan.target.memory.is_some_and(|memory| plan.estimate.peak_bytes > memory) {
+    if plan.exceeded_memory().is_some() {
         tracing::warn!("the plan needs more memory than a device of `{}` has", plan.target.name);
     }
     report

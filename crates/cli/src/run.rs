@@ -81,7 +81,7 @@ fn execute(args: &Args, runtime: &Runtime, computation: Computation) -> Result<V
     let arrays = inputs
         .iter()
         .zip(executable.input_placements())
-        .map(|(input, placement)| input.bind(runtime, placement));
+        .map(|(input, placement)| meshloom::tensor::frontend::bind(input, runtime, placement));
     let mut debugging = Runtime::current_debugging();
     debugging.check |= args.check;
     Ok(runtime.with_debugging(debugging).run(&executable, arrays.collect::<Result<_, _>>()?)?)

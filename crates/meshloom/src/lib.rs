@@ -53,10 +53,11 @@ pub use meshloom_tensor::{Error, Result};
 pub use prelude::*;
 pub use {
     meshloom_autodiff as autodiff, meshloom_autoshard as autoshard, meshloom_backend as backend,
-    meshloom_capture as capture, meshloom_checkpoint as checkpoint, meshloom_ir as ir,
-    meshloom_mesh as mesh, meshloom_mpi as mpi, meshloom_nn as nn, meshloom_pipeline as pipeline,
-    meshloom_runtime as runtime, meshloom_sharding as sharding, meshloom_spmd as spmd,
-    meshloom_stablehlo as stablehlo, meshloom_tensor as tensor, meshloom_tensor::tree,
+    meshloom_capture as capture, meshloom_checkpoint as checkpoint, meshloom_compile as compiler,
+    meshloom_ir as ir, meshloom_mesh as mesh, meshloom_mpi as mpi, meshloom_nn as nn,
+    meshloom_pipeline as pipeline, meshloom_runtime as runtime, meshloom_sharding as sharding,
+    meshloom_spmd as spmd, meshloom_stablehlo as stablehlo, meshloom_tensor as tensor,
+    meshloom_tensor::tree,
 };
 #[cfg(feature = "models")]
 pub use {meshloom_models as models, meshloom_train as train};

@@ -12,14 +12,17 @@
 //! # Ok::<(), meshloom_pipeline::Error>(())
 //! ```
 //!
-//! [`lower`] runs all of the compiler's passes, with or without a pipeline.
+//! The passes come before and after the partitioner: [`Expanded::new`] cuts and differentiates a
+//! graph, and [`Expanded::split`] splits the partitioned program into tasks. `meshloom-compile` runs
+//! them in order.
 
 mod cut;
 mod error;
 mod estimate;
 mod expand;
-mod lower;
+mod job;
 mod lowered;
+mod passes;
 mod rows;
 mod schedule;
 mod split;
@@ -27,8 +30,11 @@ mod stage_mesh;
 
 pub use error::{Error, Result};
 pub use estimate::Estimate;
-pub use lower::{Expanded, Job, Pipelining, lower};
+pub use job::{Job, Pipelining};
 pub use lowered::{Argument, Lowered, Port, Rank, Step, Task};
+pub use passes::Expanded;
+#[allow(deprecated)]
+pub use passes::lower;
 pub use schedule::{
     Action, Durations, Kind, MAX_ACTIONS, Schedule, Simulation, Timetable, schedule_named,
     schedules,

@@ -249,8 +249,8 @@ impl Array {
         })
     }
 
-    /// Lets SPMD mode find `holder` if this array is on a single device.
-    #[doc(hidden)]
+    /// Lets SPMD mode find `holder`, the [`Resident`] that holds this array, if the array is on a
+    /// single device. Otherwise `holder` is not called.
     pub fn register(&self, holder: impl FnOnce() -> Weak<dyn Resident>) {
         if self.placement().mesh().size() == 1
             && let Some(runtime) = self.kind.runtime.upgrade()

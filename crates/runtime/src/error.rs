@@ -48,6 +48,21 @@ pub enum Error {
     OutOfRange { place: Source, what: &'static str, index: i64, size: usize },
 }
 
+impl From<meshloom_compile::Error> for Error {
+    fn from(error: meshloom_compile::Error) -> Self {
+        use meshloom_compile::Error as Compile;
+        match error {
+            Compile::Lower(error) => Self::Lower(error),
+            Compile::Search(error) => Self::Search(error),
+            Compile::OverMemoryLimit { needed, limit } => Self::OverMemoryLimit { needed, limit },
+            Compile::OverTrafficBudget { sent, budget, worst } => {
+                Self::OverTrafficBudget { sent, budget, worst }
+            }
+            other => Self::Argument(other.to_string()),
+        }
+    }
+}
+
 impl Error {
     /// Whether the backend failed or computed wrongly, and the call and its input were valid.
     pub fn is_failure(&self) -> bool {

@@ -3,12 +3,12 @@
 use std::fmt;
 use std::sync::Arc;
 
+use meshloom_compile::{Compilation, lower};
 use meshloom_mesh::Mesh;
 use meshloom_sharding::Placement;
 
 use crate::array::Kind;
 use crate::launch::Launcher;
-use crate::lower::lower;
 use crate::{Array, Computation, Error, Result, Runtime};
 
 /// A computation that is ready to [run](Runtime::run).
@@ -43,7 +43,8 @@ impl Executable {
     }
 
     pub(crate) fn new(runtime: &Runtime, computation: Arc<Computation>) -> Result<Self> {
-        let (lowered, estimate, _) = lower(&computation, &runtime.client().target())?;
+        let Compilation { lowered, estimate, .. } =
+            lower(&computation, &runtime.client().target())?;
         let inputs = lowered.inputs.iter().map(|port| port.placement.clone()).collect();
         let types = computation.graph.types(computation.graph.outputs()).into_iter();
         let outputs = types

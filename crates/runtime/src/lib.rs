@@ -1,4 +1,4 @@
-//! Runs Meshloom's passes and programs: device arrays, SPMD mode and metrics.
+//! Runs Meshloom's programs: device arrays, SPMD mode and metrics.
 //!
 //! A [`Runtime`] compiles a [`Computation`], which is a graph for one device and a mesh to spread
 //! it over, and runs it on [`Array`]s.
@@ -26,13 +26,11 @@
 mod array;
 mod cache;
 mod check;
-mod computation;
 mod disk;
 mod error;
 mod executable;
 mod indices;
 mod launch;
-mod lower;
 mod metrics;
 mod mode;
 mod plan;
@@ -42,13 +40,16 @@ mod settings;
 mod source;
 
 pub use array::{Array, Shard};
-pub use computation::{CompileOptions, Computation};
 pub use error::{Error, Result};
 pub use executable::Executable;
 pub use indices::expect_in_range;
+pub use meshloom_compile::{
+    CompileOptions, Computation, PlannedCollective, PlannedTensor, human_bytes,
+};
 pub use metrics::{Metric, Metrics};
 pub use mode::{Resident, SpmdOptions, disable_spmd, is_spmd, spmd_scope, use_spmd};
-pub use plan::{Plan, PlannedCollective, PlannedTensor, human_bytes};
+#[allow(deprecated)]
+pub use plan::Plan;
 pub use runtime::{Runtime, RuntimeGuard};
 pub use settings::{Debugging, Settings};
 pub use source::{DataSource, Region, copy_overlap, for_each_run};

@@ -101,9 +101,11 @@ impl Runtime {
     }
 }
 
-/// A holder of an array on one device, which [`SpmdOptions::replicate_existing_tensors`] reaches
-/// once it is [registered](crate::Array::register).
-#[doc(hidden)]
+/// A front end's tensor, as [`SpmdOptions::replicate_existing_tensors`] sees it.
+///
+/// An [`Array`](crate::Array) never changes, so the runtime cannot move one itself. A front end that
+/// wants its tensors to follow that option [registers](crate::Array::register) whatever holds
+/// their arrays. The runtime keeps only a weak reference.
 pub trait Resident: Send + Sync {
     /// Replaces the array by a copy on every device of `mesh`.
     fn replicate(&self, mesh: &Mesh) -> Result<()>;

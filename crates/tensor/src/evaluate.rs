@@ -7,7 +7,7 @@ use meshloom_runtime::{Array, CompileOptions, Runtime, Shard};
 
 use crate::flatten::Web;
 use crate::tensor::State;
-use crate::{Error, Result, Tensor, trace};
+use crate::{Error, Result, Tensor, frontend, trace};
 
 /// Reading values. Inside a compiled function, each of these is a graph break.
 impl Tensor {
@@ -17,7 +17,7 @@ impl Tensor {
         let tensor = self.readable()?;
         let runtime = Runtime::current()?;
         let home = || meshloom_sharding::Placement::replicated(runtime.home(), self.rank());
-        tensor.bind(&runtime, &tensor.placement().unwrap_or_else(home))
+        frontend::bind(&tensor, &runtime, &tensor.placement().unwrap_or_else(home))
     }
 
     /// The whole tensor on the host.
@@ -114,11 +114,16 @@ fn run(web: &Web, outputs: &[Tensor]) -> Result<Vec<Array>> {
     let runtime = Runtime::current()?;
     let inputs: Vec<_> = web.leaves.iter().map(|leaf| (leaf.clone(), None)).collect();
     let (graph, mesh) = (web.graph(&inputs, outputs)?, web.only_mesh()?);
-    let computation =
-        trace::computation(graph, &Vec::from_iter(&web.leaves), mesh, CompileOptions::default())?;
+    let computation = frontend::computation(
+        graph,
+        &Vec::from_iter(&web.leaves),
+        mesh,
+        CompileOptions::default(),
+    )?;
     let executable = runtime.compile(computation)?;
     let wanted = web.leaves.iter().zip(executable.input_placements());
-    let arrays =
-        wanted.map(|(leaf, placement)| leaf.bind(&runtime, placement)).collect::<Result<_>>()?;
+    let arrays = wanted
+        .map(|(leaf, placement)| frontend::bind(leaf, &runtime, placement))
+        .collect::<Result<_>>()?;
     Ok(runtime.run(&executable, arrays)?)
 }

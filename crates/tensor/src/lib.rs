@@ -23,6 +23,7 @@ mod custom;
 mod error;
 mod evaluate;
 mod flatten;
+pub mod frontend;
 mod gradient;
 mod layout;
 mod manual;

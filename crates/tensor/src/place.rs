@@ -67,18 +67,15 @@ impl Tensor {
     /// Where the tensor is or will be put. It is `None` for data that is not marked and has not
     /// been used, and for a lazy result until it is [computed](Tree::eval).
     pub fn placement(&self) -> Option<Placement> {
-        self.with_placement(|placement| placement.cloned())
-    }
-
-    /// The [`id`](Placement::id) of the [`placement`](Self::placement).
-    #[doc(hidden)]
-    pub fn placement_id(&self) -> Option<u32> {
-        self.with_placement(|placement| placement.map(Placement::id))
+        match &*self.state() {
+            State::Ready { array, .. } => Some(array.placement().clone()),
+            State::Deferred { mark: Mark::At(placement), .. } => Some(placement.clone()),
+            _ => None,
+        }
     }
 
     /// The mesh on which auto-sharding is to place this tensor; see [`Layout::auto`](crate::Layout::auto).
-    #[doc(hidden)]
-    pub fn auto_mesh(&self) -> Option<Mesh> {
+    pub(crate) fn auto_mesh(&self) -> Option<Mesh> {
         match &*self.state() {
             State::Deferred { mark: Mark::Auto(mesh), .. } => Some(mesh.clone()),
             _ => None,
@@ -97,36 +94,6 @@ impl Tensor {
         let ty = Type::new(dtype, shape);
         let placement = Placement::new(mesh, spec.resolve(mesh, ty.rank())?.closed());
         Ok(Array::from_shards(&Runtime::current()?, &ty, pieces, &placement)?.into())
-    }
-
-    /// The tensor's data in `placement`, for a program that wants it there. Deferred data is made
-    /// there and stays. Other data is copied once, and the copy is kept beside it.
-    #[doc(hidden)]
-    pub fn bind(&self, runtime: &Runtime, placement: &Placement) -> Result<Array> {
-        let state = match &*self.state() {
-            State::Ready { array, .. } if array.placement() == placement => {
-                return Ok(array.clone());
-            }
-            other => other.clone(),
-        };
-        match state {
-            State::Ready { moved: Some(moved), .. } if moved.placement() == placement => Ok(*moved),
-            State::Ready { array, .. } => {
-                let moved = array.to(runtime, placement)?;
-                self.set(State::Ready { array, moved: Some(moved.clone().into()) });
-                Ok(moved)
-            }
-            State::Deferred { source, .. } => {
-                let array = Array::from_source(runtime, self.ty(), &*source, placement)?;
-                self.hold(array.clone());
-                Ok(array)
-            }
-            State::Pending { .. } => {
-                self.eval().and_then(|()| Ok(self.held()?.to(runtime, placement)?))
-            }
-            State::Argument(_) => Err(Error::Escaped),
-            State::Failed(error) => Err(*error),
-        }
     }
 
     /// Leaves the tensor to auto-sharding on `mesh`, unless it is placed on several devices.
@@ -177,14 +144,6 @@ impl Tensor {
             }
         };
         Ok(placed?.with_role(self.role()))
-    }
-
-    fn with_placement<T>(&self, look: impl FnOnce(Option<&Placement>) -> T) -> T {
-        look(match &*self.state() {
-            State::Ready { array, .. } => Some(array.placement()),
-            State::Deferred { mark: Mark::At(placement), .. } => Some(placement),
-            _ => None,
-        })
     }
 }
 

@@ -6,7 +6,6 @@ use std::sync::Arc;
 
 use meshloom_ir::{Builder, DType, Graph, Op, Source, Type, Value};
 use meshloom_mesh::Mesh;
-use meshloom_runtime::{CompileOptions, Computation, Runtime};
 
 use crate::flatten::Web;
 use crate::tensor::{State, tick};
@@ -181,40 +180,6 @@ impl Traced {
         let build = |b: &mut Builder, x: &[Value]| Ok(b.node(op, x, region));
         Tensor::try_apply(name, &operands, self.mesh, build)
     }
-}
-
-/// `graph` on `inputs`, each where it is. Without a `mesh` it runs where its inputs are, and if
-/// none of them is anywhere yet, at the current runtime's home.
-#[doc(hidden)]
-pub fn computation(
-    graph: Graph,
-    inputs: &[&Tensor],
-    mesh: Option<Mesh>,
-    mut options: CompileOptions,
-) -> Result<Computation> {
-    let placements: Vec<_> = inputs.iter().map(|tensor| tensor.placement()).collect();
-    let searched = inputs.iter().find_map(|tensor| tensor.auto_mesh());
-    // A plan for devices that do not exist needs no backend.
-    let runtime = Runtime::current();
-    options.auto |= searched.is_some() || runtime.as_ref().is_ok_and(Runtime::is_auto);
-    let mesh = match mesh.or(searched).or_else(|| Computation::mesh_for(&placements).cloned()) {
-        Some(mesh) => mesh,
-        None => {
-            let runtime = runtime?;
-            options.auto_mesh |= runtime.is_auto_mesh();
-            runtime.home().clone()
-        }
-    };
-    let mut computation = Computation::new(graph, mesh);
-    computation.options = options;
-    computation.place_inputs(&placements);
-    Ok(computation)
-}
-
-/// What stands for a state's tensors while a step owns them.
-#[doc(hidden)]
-pub fn donated() -> Tensor {
-    Tensor::with_state(Type::scalar(DType::F32), State::Failed(Error::Donated.into()))
 }
 
 pub(crate) fn current_scope() -> Option<Arc<str>> {

@@ -240,8 +240,9 @@ fn load(runtime: &Runtime, tensors: &[&Tensor], placements: &[Placement]) -> Res
     let queue = Mutex::new(tensors.iter().zip(placements));
     let next = || queue.lock().ok()?.next();
     let work = || {
-        std::iter::from_fn(next)
-            .try_for_each(|(tensor, placement)| tensor.bind(runtime, placement).map(drop))
+        std::iter::from_fn(next).try_for_each(|(tensor, placement)| {
+            meshloom_tensor::frontend::bind(tensor, runtime, placement).map(drop)
+        })
     };
     std::thread::scope(|scope| {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);

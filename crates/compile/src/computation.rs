@@ -1,11 +1,12 @@
-//! What the runtime is asked to compile.
+//! What the compiler is asked to compile.
 
 use std::cmp::Reverse;
 
 use meshloom_ir::Graph;
 use meshloom_mesh::Mesh;
-use meshloom_pipeline::Pipelining;
 use meshloom_sharding::{Constraint, Placement, Sharding};
+
+use crate::CompileOptions;
 
 /// A graph for one device, and how to spread it over a mesh.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -27,33 +28,14 @@ pub struct Computation {
     pub options: CompileOptions,
 }
 
-/// Choices that change how a computation runs, and never what it computes.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub struct CompileOptions {
-    /// Recomputes each layer in the backward pass, instead of keeping its activations.
-    pub remat: bool,
-    /// Searches for the layout of the inputs that have none.
-    pub auto: bool,
-    /// Lets that search also arrange the mesh's devices along other axes.
-    pub auto_mesh: bool,
-    /// The stages and microbatches.
-    pub pipeline: Pipelining,
-    /// Refuses a step that is estimated to need more bytes on a device. The search stays within it.
-    pub memory_limit: Option<u64>,
-    /// Refuses a step in which a device sends more bytes.
-    pub traffic_budget: Option<u64>,
-    /// Refuses to gather a whole tensor that is split, other than where a mark asks for it.
-    pub forbid_full_gathers: bool,
-}
-
 impl Computation {
     /// `graph` on `mesh`, with the layout of every input left to the compiler.
     pub fn new(graph: Graph, mesh: Mesh) -> Self {
         let open = |values: &[_]| {
             values.iter().map(|&x| Constraint::open(graph.ty(x).rank())).collect::<Vec<_>>()
         };
-        let (inputs, outputs) = (open(graph.inputs()), open(graph.outputs()));
+        let inputs = open(graph.inputs());
+        let outputs = open(graph.outputs());
         let names = (0..inputs.len()).map(|index| format!("arg{index}")).collect();
         Self {
             graph,

@@ -1,0 +1,62 @@
+//! A plan for programs.
+
+use meshloom_autoshard::Candidate;
+use meshloom_mesh::MeshShape;
+use serde_json::{Value, json};
+
+use crate::{Plan, PlannedCollective};
+
+impl Plan {
+    /// The object that `meshloom plan --json` prints.
+    pub fn to_json(&self) -> Value {
+        let shardings = self.tensors.iter().map(|t| (&t.name, t.placement.spec().to_string()));
+        let mut report = json!({
+            "mesh": axes(self.lowered.mesh.shape()),
+            "shardings": Value::from_iter(shardings),
+            "collectives": Value::from_iter(self.collectives.iter().map(collective)),
+            "bytes_sent_per_device": self.estimate.bytes_sent.round() as u64,
+            "peak_bytes_per_device": self.estimate.peak_bytes,
+            "flops_per_device": self.estimate.flops,
+            "estimated_step_seconds": self.estimate.seconds,
+            "planning_seconds": self.planning_seconds,
+        });
+        if let Some(timetable) = &self.lowered.timetable {
+            report["pipeline"] = json!({
+                "stages": timetable.stages(),
+                "microbatches": timetable.microbatches(),
+                "cuts": self.lowered.cuts,
+            });
+        }
+        if !self.candidates.is_empty() {
+            report["candidates"] = Value::from_iter(self.candidates.iter().map(candidate));
+        }
+        report
+    }
+}
+
+fn axes(shape: &MeshShape) -> Value {
+    Value::from_iter(shape.axes().iter().cloned())
+}
+
+fn collective(collective: &PlannedCollective) -> Value {
+    json!({
+        "kind": collective.kind,
+        "axes": collective.axes,
+        "bytes": collective.bytes.round() as u64,
+        "runs": collective.runs,
+        "source": collective.source,
+        "reason": collective.reason,
+    })
+}
+
+fn candidate(candidate: &Candidate) -> Value {
+    json!({
+        "mesh": axes(&candidate.mesh),
+        "stage_axis": candidate.stage_axis,
+        "microbatches": candidate.microbatches,
+        "remat": candidate.remat,
+        "estimated_step_seconds": candidate.seconds,
+        "peak_bytes_per_device": candidate.peak_bytes,
+        "fits": candidate.fits,
+    })
+}
