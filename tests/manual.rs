@@ -12,6 +12,8 @@ pages! {
     readme "README.md"
     tutorial "docs/tutorial.md"
     training "docs/training.md"
+    attention "docs/attention.md"
+    adding_an_op "docs/adding-an-op.md"
     sharding "docs/sharding.md"
     capture "docs/capture.md"
     checkpoints "docs/checkpoints.md"

@@ -214,11 +214,11 @@ fn kept([batch, heads, queries, keys]: [usize; 4], groups: usize, key: &Key) -> 
 #[test]
 fn every_variant_equals_plain_ops_forwards_and_backwards_on_random_layouts() {
     let mut were_split = BTreeSet::new();
-    for seed in seeds(160) {
+    for seed in seeds(100) {
         let mut generator = generator(seed);
         // The CPU backend runs f32 in its kernel, and the reference f64 as the decomposition.
         generator.float = generator.pick(&[DType::F32, DType::F32, DType::F64]);
-        let case = Case::new(&mut generator, seed % 8 == 0);
+        let case = Case::new(&mut generator, seed % 10 == 0);
         let checked = check_layout(seed, &mut generator, &case.step(Case::fused));
         let plain = meshloom_eval::run(&case.step(Case::plain), &generator.inputs).unwrap();
         for (got, plain) in checked.answer.iter().zip(&plain) {

@@ -20,7 +20,8 @@ const BACKEND: &str = include_str!("../downstream/backend.rs");
 
 pub(crate) fn run() -> Result<()> {
     // The projects lie outside the checkout, and only their build products are kept in it.
-    let (scratch, target) = (tempfile::tempdir()?, root().join("target/downstream"));
+    let scratch = tempfile::tempdir()?;
+    let target = root().join("target/downstream");
     let url = format!("file://{}", root().display());
     use_crates(&scratch.path().join("git"), &target, &format!("git = {url:?}"), "")?;
 
@@ -95,7 +96,8 @@ fn unpack(folder: &Path, target: &Path) -> Result<String> {
     );
     shell::run(package.env("CARGO_TARGET_DIR", target))?;
     fs::create_dir_all(folder)?;
-    let (mut patches, suffix) = (String::from("[patch.crates-io]\n"), format!("-{}", version()?));
+    let mut patches = String::from("[patch.crates-io]\n");
+    let suffix = format!("-{}", version()?);
     for entry in fs::read_dir(target.join("package"))? {
         let archive = entry?.path();
         let file = archive.file_name().unwrap_or_default().to_string_lossy();

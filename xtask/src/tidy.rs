@@ -75,7 +75,8 @@ fn check_package(
 fn names_crate(source: &str, name: &str) -> bool {
     let name = name.replace('-', "_");
     source.match_indices(&name).any(|(at, _)| {
-        let (before, after) = (&source[..at], &source[at + name.len()..]);
+        let before = &source[..at];
+        let after = &source[at + name.len()..];
         let is_imported = before.ends_with("use ") && after.starts_with(';');
         !before.ends_with(|c: char| c.is_alphanumeric() || c == '_')
             && (after.starts_with("::") || after.starts_with(" as ") || is_imported)
@@ -92,7 +93,7 @@ fn check_links(page: &Path, faults: &mut Vec<String>) -> Result<()> {
         let path = if file.is_empty() { page.into() } else { page.with_file_name(file) };
         if !path.exists()
             || !heading.is_empty()
-                && !anchors(&fs::read_to_string(&path)?).any(|own| own == heading)
+                && !anchors(&fs::read_to_string(&path)?).any(|anchor| anchor == heading)
         {
             faults.push(format!("{} links to {target}, which does not exist", page.display()));
         }
@@ -119,7 +120,7 @@ fn files(folder: &Path, extension: &str) -> Result<Vec<PathBuf>> {
         let (path, name) = entry.map(|entry| (entry.path(), entry.file_name()))?;
         if path.is_dir() && name != "target" && !name.to_string_lossy().starts_with('.') {
             found.extend(files(&path, extension)?);
-        } else if path.extension().is_some_and(|own| own == extension) {
+        } else if path.extension().is_some_and(|found| found == extension) {
             found.push(path);
         }
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use meshloom_ir::{BinaryOp, Builder, DType, Direction, Graph, Node, Op, Scalar, Type, Value};
 
 use crate::Result;
-use crate::rules::Step;
+use crate::rules::Visit;
 use crate::tape::{Cotangents, activity, flags, pullback_graph, spread};
 
 /// A recorded loop.
@@ -75,15 +75,15 @@ impl Loop {
         &self.results
     }
 
-    pub(crate) fn pull_back(&self, b: &mut Builder, step: &Step) -> Result<Cotangents> {
-        let places = (0..step.x.len()).filter(|&i| self.active[i]);
-        let mut state: Vec<_> = places.map(|i| step.cotangent_or_zero(b, i)).collect();
+    pub(crate) fn pull_back(&self, b: &mut Builder, visit: &Visit) -> Result<Cotangents> {
+        let places = (0..visit.x.len()).filter(|&i| self.active[i]);
+        let mut state: Vec<_> = places.map(|i| visit.cotangent_or_zero(b, i)).collect();
         let carried = state.len();
         state.extend(self.sources.iter().filter_map(|kept| match *kept {
             Kept::Invariant(value) | Kept::Stacked(value) => Some(value),
             Kept::Unused => None,
         }));
-        let types = b.types(&step.x);
+        let types = b.types(&visit.x);
         let results = repeat(b, self.trips, &state, |b, done, state| {
             let last = b.scalar(DType::I32, self.trips - 1);
             let trip = b.sub(last, done);

@@ -5,7 +5,7 @@ use meshloom_ir::{Builder, Graph, Node, Op, Origin, Phase, Value, ValueMap};
 
 use crate::Result;
 use crate::loops::Loop;
-use crate::rules::{self, Step};
+use crate::rules::{self, Visit};
 
 /// A graph whose forward pass has been added to a builder.
 pub(crate) struct Tape<'g> {
@@ -26,8 +26,10 @@ impl<'g> Tape<'g> {
         active: &[bool],
         phase: Option<Phase>,
     ) -> Result<Self> {
-        let (outer, active) = (b.origin.clone(), activity(graph, active));
-        let (mut values, mut loops) = (ValueMap::new(graph), Vec::new());
+        let outer = b.origin.clone();
+        let active = activity(graph, active);
+        let mut values = ValueMap::new(graph);
+        let mut loops = Vec::new();
         values.bind(graph.inputs(), arguments);
         for node in graph.nodes() {
             b.origin = node.origin.in_phase(phase.unwrap_or(node.origin.phase));
@@ -58,7 +60,8 @@ impl<'g> Tape<'g> {
     /// A cotangent that a rule gives in a wider type stays so until another op needs it, which
     /// keeps the gradient of a weight that was cast down from ever being rounded.
     pub(crate) fn pull_back(&self, b: &mut Builder, seeds: &[Option<Value>]) -> Result<Cotangents> {
-        let (graph, outer) = (self.graph, b.origin.clone());
+        let graph = self.graph;
+        let outer = b.origin.clone();
         let mut sums = vec![None; graph.value_count()];
         self.accumulate(b, &mut sums, graph.outputs(), seeds);
         for (node, saved) in graph.nodes().iter().zip(&self.loops).rev() {
@@ -71,7 +74,7 @@ impl<'g> Tape<'g> {
                 let stays_wide = matches!(node.op, Op::Convert(_));
                 Some(if stays_wide { sum } else { b.convert(sum, graph.ty(result).dtype) })
             };
-            let step = Step {
+            let visit = Visit {
                 node,
                 cotangents: node.results.iter().map(cotangent).collect(),
                 x: self.values.all(&node.operands),
@@ -79,8 +82,8 @@ impl<'g> Tape<'g> {
                 wanted: flags(&self.active, &node.operands),
             };
             let found = match saved {
-                Some(saved) => saved.pull_back(b, &step)?,
-                None => rules::pull_back(b, &step)?,
+                Some(saved) => saved.pull_back(b, &visit)?,
+                None => rules::pull_back(b, &visit)?,
             };
             b.check()?;
             self.accumulate(b, &mut sums, &node.operands, &found);
@@ -113,14 +116,16 @@ impl<'g> Tape<'g> {
 
 fn add(b: &mut Builder, sum: Value, addend: Value) -> Value {
     let dtype = b.ty(sum).dtype.max(b.ty(addend).dtype);
-    let (sum, addend) = (b.convert(sum, dtype), b.convert(addend, dtype));
+    let sum = b.convert(sum, dtype);
+    let addend = b.convert(addend, dtype);
     // A block among zeros is added in place, or a loop over slices would take quadratic time.
     let is_zero = |value| b.splat(value).is_some_and(|fill| fill.float() == 0.0);
     let is_block = |node: &&Node| node.op == Op::DynamicUpdate && is_zero(node.operands[0]);
     let Some(update) = b.producer(addend).filter(is_block).cloned() else {
         return b.add(sum, addend);
     };
-    let (block, start) = (update.operands[1], &update.operands[2..]);
+    let block = update.operands[1];
+    let start = &update.operands[2..];
     let shape = b.shape(block).to_vec();
     let old = b.dynamic_slice(sum, start, &shape);
     let new = b.add(old, block);
@@ -130,10 +135,14 @@ fn add(b: &mut Builder, sum: Value, addend: Value) -> Value {
 /// For each value, whether it is a float that depends on an active input.
 pub(crate) fn activity(graph: &Graph, inputs: &[bool]) -> Vec<bool> {
     let mut active = vec![false; graph.value_count()];
-    graph.inputs().iter().zip(inputs).for_each(|(input, &flag)| active[input.index()] = flag);
+    for (input, &flag) in graph.inputs().iter().zip(inputs) {
+        active[input.index()] = flag;
+    }
     for node in graph.nodes().iter().filter(|node| node.op != Op::StopGradient) {
         if node.operands.iter().any(|operand| active[operand.index()]) {
-            node.results.iter().for_each(|&y| active[y.index()] = graph.ty(y).dtype.is_float());
+            for &y in node.results.iter() {
+                active[y.index()] = graph.ty(y).dtype.is_float();
+            }
         }
     }
     active

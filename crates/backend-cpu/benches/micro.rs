@@ -23,7 +23,8 @@ enum Work {
 }
 
 fn main() {
-    let (isa, cores) = (Isa::best(), std::thread::available_parallelism().map_or(1, usize::from));
+    let isa = Isa::best();
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
     println!("| Benchmark ({cores} cores, {}) | Microseconds | Rate |\n|---|--:|--:|", isa.name());
     measure("peak of fused multiply-adds", Work::Flops(cores * peak_flops(isa, 1 << 22)), || {
         std::thread::scope(|scope| {
@@ -73,7 +74,8 @@ fn adamw(b: &mut Builder, [weight, mean, variance]: [Value; 3], gradient: Value)
             .map(|(x, share)| b.with_scalar(BinaryOp::Mul, x, share));
         b.add(old, new)
     };
-    let (mean, variance) = (blend(mean, gradient, 0.9), blend(variance, square, 0.999));
+    let mean = blend(mean, gradient, 0.9);
+    let variance = blend(variance, square, 0.999);
     let deviation = b.unary(UnaryOp::Sqrt, variance);
     let [weight, step, deviation] = [(weight, 0.999_999), (mean, 1e-4), (deviation, 1.1)]
         .map(|(x, factor)| b.with_scalar(BinaryOp::Mul, x, factor));
@@ -85,12 +87,14 @@ fn adamw(b: &mut Builder, [weight, mean, variance]: [Value; 3], gradient: Value)
 fn loops() {
     let [m, k, n] = [512, 3072, 3072];
     program("AdamW on 36 MiB", 1, Work::Elements(7 * k * n), |b| {
-        let (state, gradient) = ([(); 3].map(|()| floats(b, &[k, n])), floats(b, &[k, n]));
+        let state = [(); 3].map(|()| floats(b, &[k, n]));
+        let gradient = floats(b, &[k, n]);
         adamw(b, state, gradient)
     });
     program("AdamW on 36 MiB, with its gradient's dot", 1, Work::Flops(2 * m * k * n), |b| {
-        let (state, x, dy) =
-            ([(); 3].map(|()| floats(b, &[k, n])), floats(b, &[m, k]), floats(b, &[m, n]));
+        let state = [(); 3].map(|()| floats(b, &[k, n]));
+        let x = floats(b, &[m, k]);
+        let dy = floats(b, &[m, n]);
         let gradient = b.dot(x, dy, &[], &[(0, 0)]);
         adamw(b, state, gradient)
     });
@@ -119,7 +123,8 @@ fn composites() {
             1,
             Work::Flops(7 * batch * seq * seq * 768),
             |b| {
-                let (q, scale) = (floats(b, &[batch, seq, 12, 1, 64]), Real(0.125));
+                let q = floats(b, &[batch, seq, 12, 1, 64]);
+                let scale = Real(0.125);
                 let [k, v] = [(); 2].map(|()| floats(b, &[batch, seq, 12, 64]));
                 let positions = b.iota(&[seq], 0);
                 let limits = b.with_scalar(BinaryOp::Add, positions, 1);
@@ -137,7 +142,8 @@ fn composites() {
         );
     }
     program("layer norm 512x768, both passes", 1, Work::Elements(5 * 512 * 768), |b| {
-        let (x, scale) = (floats(b, &[512, 768]), floats(b, &[768]));
+        let x = floats(b, &[512, 768]);
+        let scale = floats(b, &[768]);
         let y = call(b, Composite::Norm { epsilon: Real(1e-5), centred: true }, &[x, scale, scale]);
         [
             &[x, scale][..],
@@ -146,8 +152,9 @@ fn composites() {
         .concat()
     });
     program("cross-entropy 512x50257, both passes", 1, Work::Elements(3 * 512 * 50257), |b| {
-        let (logits, targets, valid) =
-            (floats(b, &[512, 50257]), b.iota(&[512], 0), b.scalar(DType::I32, 50257));
+        let logits = floats(b, &[512, 50257]);
+        let targets = b.iota(&[512], 0);
+        let valid = b.scalar(DType::I32, 50257);
         let loss = call(b, Composite::CrossEntropy, &[logits, targets, valid]);
         let ones = b.full_like(loss[0], 1);
         call(b, Composite::CrossEntropyBackward, &[logits, targets, loss[0], ones, ones]).into_vec()
@@ -185,7 +192,8 @@ fn program(name: &str, devices: usize, work: Work, build: impl FnOnce(&mut Build
     if !is_wanted(name) {
         return;
     }
-    let (cpu, mut b) = (Cpu::new(), Builder::new());
+    let cpu = Cpu::new();
+    let mut b = Builder::new();
     let outputs = build(&mut b);
     let mut program = Program::new(b.finish(outputs).unwrap(), cpu.devices(devices).unwrap());
     let [inputs, outputs] =
@@ -200,7 +208,9 @@ fn program(name: &str, devices: usize, work: Work, build: impl FnOnce(&mut Build
     measure(name, work, || {
         let kept: Vec<_> = arguments.iter().map(|own| own[state..].to_vec()).collect();
         arguments = executable.run(std::mem::take(&mut arguments)).unwrap();
-        arguments.iter_mut().zip(kept).for_each(|(own, kept)| drop(own.splice(state.., kept)));
+        for (own, kept) in arguments.iter_mut().zip(kept) {
+            drop(own.splice(state.., kept));
+        }
     });
 }
 
@@ -209,7 +219,8 @@ fn measure(name: &str, work: Work, mut call: impl FnMut()) {
     if !is_wanted(name) {
         return;
     }
-    let (start, mut times) = (Instant::now(), Vec::new());
+    let start = Instant::now();
+    let mut times = Vec::new();
     while times.len() < 5 || start.elapsed() < Duration::from_millis(250) {
         let before = Instant::now();
         call();

@@ -9,9 +9,9 @@ use meshloom_backend::{
 use meshloom_ir::{Literal, Type};
 use meshloom_mesh::{Device, MAX_DEVICES};
 
-use crate::crew::Crew;
 use crate::executable::Compiled;
 use crate::pool::{Block, Pool};
+use crate::threads::ThreadPool;
 use crate::{NAME, lock};
 
 /// The CPU backend. It makes as many devices as are asked for, and shares its cores among them.
@@ -20,22 +20,22 @@ pub struct Cpu {
     pub(crate) cores: usize,
     pub(crate) pool: Arc<Pool>,
     communicator: Option<Arc<dyn Communicator>>,
-    stations: Arc<Mutex<HashMap<Device, Arc<Station>>>>,
+    states: Arc<Mutex<HashMap<Device, Arc<DeviceState>>>>,
 }
 
 /// What a device keeps between runs, for whichever program it runs next.
 #[derive(Debug, Default)]
-pub(crate) struct Station {
-    /// Held by the run that has the device. The first device's crew drives the run's others.
-    pub driver: Mutex<Crew>,
-    pub workshop: Mutex<Workshop>,
+pub(crate) struct DeviceState {
+    /// CpuBuffer by the run that has the device. The first device's thread pool drives the run's others.
+    pub driver: Mutex<ThreadPool>,
+    pub resources: Mutex<Resources>,
 }
 
 /// A device's working memory and threads.
 #[derive(Debug, Default)]
-pub(crate) struct Workshop {
+pub(crate) struct Resources {
     pub arena: Option<Block>,
-    pub helpers: Crew,
+    pub helpers: ThreadPool,
 }
 
 impl Cpu {
@@ -50,7 +50,7 @@ impl Cpu {
             cores: cores.max(1),
             pool: Arc::default(),
             communicator: None,
-            stations: Arc::default(),
+            states: Arc::default(),
         }
     }
 
@@ -64,8 +64,8 @@ impl Cpu {
         self.communicator.as_ref().map_or(1, |communicator| communicator.processes())
     }
 
-    pub(crate) fn station(&self, device: Device) -> Arc<Station> {
-        lock(&self.stations).entry(device).or_default().clone()
+    pub(crate) fn state(&self, device: Device) -> Arc<DeviceState> {
+        lock(&self.states).entry(device).or_default().clone()
     }
 
     pub(crate) fn check_local(&self, device: Device) -> Result<()> {
@@ -109,18 +109,18 @@ impl Client for Cpu {
         ty.check().map_err(|error| Error::Argument(error.to_string()))?;
         let mut block = self.pool.take(ty.bytes())?;
         fill(block.bytes_mut())?;
-        Ok(Arc::new(Held { ty: Arc::new(ty.clone()), device, block: Arc::new(block) }))
+        Ok(Arc::new(CpuBuffer { ty: Arc::new(ty.clone()), device, block: Arc::new(block) }))
     }
 
     fn get(&self, buffer: &Buffer) -> Result<Literal> {
-        let held = buffer.downcast::<Held>()?;
+        let held = buffer.downcast::<CpuBuffer>()?;
         Literal::from_bytes(held.ty().clone(), held.block.bytes())
             .map_err(|error| Error::Run(error.to_string()))
     }
 
     fn transfer(&self, buffer: Buffer, to: Device) -> Result<Buffer> {
         self.check_local(to)?;
-        Ok(Arc::new(Held { device: to, ..buffer.downcast::<Held>()?.clone() }))
+        Ok(Arc::new(CpuBuffer { device: to, ..buffer.downcast::<CpuBuffer>()?.clone() }))
     }
 
     fn compile(&self, program: &Program) -> Result<Arc<dyn Executable>> {
@@ -130,13 +130,13 @@ impl Client for Cpu {
 
 /// A buffer. Devices share an address space, so several may hold one block.
 #[derive(Clone, Debug)]
-pub(crate) struct Held {
+pub(crate) struct CpuBuffer {
     pub ty: Arc<Type>,
     pub device: Device,
     pub block: Arc<Block>,
 }
 
-impl DeviceBuffer for Held {
+impl DeviceBuffer for CpuBuffer {
     fn ty(&self) -> &Type {
         &self.ty
     }

@@ -8,14 +8,14 @@ use meshloom_ir::{Node, Op, Type};
 use meshloom_kernels::Isa;
 use meshloom_mesh::Device;
 
-use crate::client::{Cpu, Held, Station, Workshop};
+use crate::client::{Cpu, CpuBuffer, DeviceState, Resources};
 use crate::compile::compile;
-use crate::crew::Patience;
 use crate::lock;
 use crate::network::{Network, connect};
 use crate::plan::{Kernel, Plan, Task};
 use crate::pool::Block;
-use crate::run::{Exchange, Machine, Team};
+use crate::run::{Barrier, DeviceThreads, Machine};
+use crate::threads::WaitPolicy;
 
 /// A program that touches fewer elements than this is not worth waking threads for.
 const SMALL_PROGRAM: usize = 1 << 14;
@@ -27,22 +27,22 @@ pub(crate) struct Compiled {
     plan: Plan,
     network: Network,
     types: Vec<Arc<Type>>,
-    seats: Vec<Seat>,
-    /// The seats by device. Locking them in this order cannot deadlock.
+    locals: Vec<LocalDevice>,
+    /// The local devices by id. Locking them in this order cannot deadlock.
     lock_order: Vec<usize>,
     isa: Isa,
     threads: usize,
-    patience: Patience,
+    wait_policy: WaitPolicy,
     communicates: bool,
     is_small: bool,
 }
 
 /// A device of this process, in a program.
 #[derive(Debug)]
-struct Seat {
+struct LocalDevice {
     device: Device,
     position: usize,
-    station: Arc<Station>,
+    state: Arc<DeviceState>,
 }
 
 type Blocks = Vec<Arc<Block>>;
@@ -60,17 +60,18 @@ impl Compiled {
         }
         let graph = &program.graph;
         let plan = compile(graph, &program.aliases)?;
-        let seat = |(position, &device)| Seat { device, position, station: client.station(device) };
-        let seats: Vec<_> = program
+        let local =
+            |(position, &device)| LocalDevice { device, position, state: client.state(device) };
+        let locals: Vec<_> = program
             .devices
             .iter()
             .enumerate()
             .filter(|(_, device)| device.process() == client.process())
-            .map(seat)
+            .map(local)
             .collect();
-        let mut lock_order: Vec<_> = (0..seats.len()).collect();
-        lock_order.sort_by_key(|&seat| seats[seat].device);
-        let busy = program.busy_devices.div_ceil(client.processes()).max(seats.len()).max(1);
+        let mut lock_order: Vec<_> = (0..locals.len()).collect();
+        lock_order.sort_by_key(|&local| locals[local].device);
+        let busy = program.busy_devices.div_ceil(client.processes()).max(locals.len()).max(1);
         let views = plan.tasks.iter().flat_map(Task::views);
         let elements = views.fold(0, |sum: usize, view| sum.saturating_add(view.elements()));
         let repeats =
@@ -82,14 +83,14 @@ impl Compiled {
                 .communicator()
                 .map_or(Ok(Network::new()), |all| connect(&**all, program))?,
             types: graph.types(graph.outputs()).into_iter().map(Arc::new).collect(),
-            seats,
+            locals,
             lock_order,
             isa: Isa::best(),
             threads: (client.cores / busy).max(1),
-            patience: if busy <= client.cores && client.processes() == 1 {
-                Patience::Spin
+            wait_policy: if busy <= client.cores && client.processes() == 1 {
+                WaitPolicy::Spin
             } else {
-                Patience::Block
+                WaitPolicy::Block
             },
             communicates: graph
                 .any(&|node: &Node| matches!(node.op, Op::Collective { .. } | Op::Custom(_))),
@@ -100,27 +101,35 @@ impl Compiled {
 
     /// Replaces a device's arguments with its results. However that ends,
     /// its peers stop waiting for it.
-    fn run_device(&self, seat: &Seat, exchange: &Exchange, blocks: &mut Blocks) {
+    fn run_device(&self, local: &LocalDevice, barrier: &Barrier, blocks: &mut Blocks) {
         let run = || {
-            let Workshop { arena, helpers } = &mut *lock(&seat.station.workshop);
+            let Resources { arena, helpers } = &mut *lock(&local.state.resources);
             if arena.as_ref().is_none_or(|arena| arena.len() < self.plan.arena_bytes) {
                 // The old arena's size will not be asked for again.
-                arena.take().into_iter().for_each(Block::discard);
+                if let Some(old) = arena.take() {
+                    old.discard();
+                }
                 *arena = Some(self.client.pool.take(self.plan.arena_bytes)?);
             }
             let threads = if self.is_small { 1 } else { self.threads };
             helpers.grow(threads)?;
-            let team = Team { crew: helpers, threads, patience: self.patience, isa: self.isa };
-            let (device, position, pool) = (seat.device, seat.position, &self.client.pool);
+            let threads = DeviceThreads {
+                pool: helpers,
+                count: threads,
+                wait_policy: self.wait_policy,
+                isa: self.isa,
+            };
+            let LocalDevice { device, position, .. } = *local;
+            let pool = &self.client.pool;
             let mut machine =
-                Machine { team, device, position, pool, exchange, network: &self.network };
+                Machine { threads, device, position, pool, barrier, network: &self.network };
             let arena = arena.as_ref().map_or(std::ptr::null_mut(), Block::address);
             *blocks = machine.run(&self.plan, std::mem::take(blocks), arena)?;
             Ok(())
         };
-        let crashed = |_| Err(Error::Run(format!("{} stopped on an internal error", seat.device)));
+        let crashed = |_| Err(Error::Run(format!("{} stopped on an internal error", local.device)));
         let result = catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(crashed);
-        exchange.leave(seat.position, result.err());
+        barrier.leave(local.position, result.err());
     }
 }
 
@@ -128,33 +137,36 @@ impl Executable for Compiled {
     fn run(&self, arguments: Vec<Vec<Buffer>>) -> Result<Vec<Vec<Buffer>>> {
         self.program.check_arguments(self.client.process(), &arguments)?;
         // Dropping each handle here leaves its block unshared, if it was the only one.
-        let unwrap = |buffer: Buffer| Ok(buffer.downcast::<Held>()?.block.clone());
-        let unwrap_all =
-            |own: Vec<Buffer>| Ok(Mutex::new(own.into_iter().map(unwrap).collect::<Result<_>>()?));
+        let unwrap = |buffer: Buffer| Ok(buffer.downcast::<CpuBuffer>()?.block.clone());
+        let unwrap_all = |list: Vec<Buffer>| {
+            Ok(Mutex::new(list.into_iter().map(unwrap).collect::<Result<_>>()?))
+        };
         let blocks: Vec<Mutex<Blocks>> =
             arguments.into_iter().map(unwrap_all).collect::<Result<_>>()?;
 
         let mut drivers: Vec<_> =
-            self.lock_order.iter().map(|&seat| lock(&self.seats[seat].station.driver)).collect();
-        let exchange =
-            Exchange::new(if self.communicates { self.program.devices.len() } else { 0 });
-        let drive =
-            |seat: usize| self.run_device(&self.seats[seat], &exchange, &mut lock(&blocks[seat]));
-        if self.seats.len() <= 1 || (self.is_small && !self.communicates) {
-            (0..self.seats.len()).for_each(drive);
+            self.lock_order.iter().map(|&local| lock(&self.locals[local].state.driver)).collect();
+        let barrier = Barrier::new(if self.communicates { self.program.devices.len() } else { 0 });
+        let drive = |local: usize| {
+            self.run_device(&self.locals[local], &barrier, &mut lock(&blocks[local]))
+        };
+        if self.locals.len() <= 1 || (self.is_small && !self.communicates) {
+            for index in 0..self.locals.len() {
+                drive(index);
+            }
         } else {
-            drivers[0].grow(self.seats.len())?;
-            drivers[0].run(self.seats.len(), self.patience, &drive);
+            drivers[0].grow(self.locals.len())?;
+            drivers[0].run(self.locals.len(), self.wait_policy, &drive);
         }
         drop(drivers);
-        exchange.outcome()?;
+        barrier.outcome()?;
 
-        let wrap = |(seat, blocks): (&Seat, &Mutex<Blocks>)| {
+        let wrap = |(local, blocks): (&LocalDevice, &Mutex<Blocks>)| {
             let hold = |(block, ty): (_, &Arc<Type>)| {
-                Arc::new(Held { ty: ty.clone(), device: seat.device, block }) as Buffer
+                Arc::new(CpuBuffer { ty: ty.clone(), device: local.device, block }) as Buffer
             };
             lock(blocks).drain(..).zip(&self.types).map(hold).collect()
         };
-        Ok(self.seats.iter().zip(&blocks).map(wrap).collect())
+        Ok(self.locals.iter().zip(&blocks).map(wrap).collect())
     }
 }

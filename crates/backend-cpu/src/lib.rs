@@ -26,12 +26,12 @@
 
 mod client;
 mod compile;
-mod crew;
 mod executable;
 mod network;
 mod plan;
 mod pool;
 mod run;
+mod threads;
 mod view;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -10,23 +10,40 @@ use meshloom_mesh::{Axes, Device};
 
 /// For the axes of a collective and the position of a group's first device, how to reach the rest.
 /// Groups that lie within this process have no entry.
-pub(crate) type Network = HashMap<(Axes, usize), Span>;
+pub(crate) type Network = HashMap<(Axes, usize), RemoteGroup>;
 
 /// A group of devices that spans processes.
 #[derive(Debug)]
-pub(crate) struct Span {
-    pub group: Arc<dyn Group>,
+pub(crate) struct RemoteGroup {
+    pub processes: Arc<dyn Group>,
     /// For each of its processes, the indices in the group of that process's devices.
     pub members: Vec<Vec<usize>>,
     /// This process's place in `members`.
-    pub own: usize,
+    here: usize,
+}
+
+impl RemoteGroup {
+    pub(crate) fn local_members(&self) -> &[usize] {
+        &self.members[self.here]
+    }
+
+    /// In the order of their processes.
+    pub(crate) fn all_members(&self) -> impl Iterator<Item = usize> {
+        self.members.iter().flatten().copied()
+    }
+
+    /// For each process, the size of `bytes` for each of its members.
+    pub(crate) fn sizes(&self, bytes: usize) -> Vec<usize> {
+        self.members.iter().map(|members| members.len() * bytes).collect()
+    }
 }
 
 /// Checks that the program's processes all have the same one, and forms the groups that it needs.
 pub(crate) fn connect(communicator: &dyn Communicator, program: &Program) -> Result<Network> {
-    let (process, mut network) = (communicator.process(), Network::new());
+    let this_process = communicator.process();
+    let mut network = Network::new();
     let everyone = processes(&program.devices);
-    if everyone.len() == 1 || !everyone.contains(&process) {
+    if everyone.len() == 1 || !everyone.contains(&this_process) {
         return Ok(network);
     }
     agree(&*communicator.group(&everyone, 0)?, &everyone, "the program", fingerprint(program))?;
@@ -37,22 +54,20 @@ pub(crate) fn connect(communicator: &dyn Communicator, program: &Program) -> Res
             let devices: Vec<_> =
                 positions.iter().map(|&position| program.devices[position]).collect();
             let processes = processes(&devices);
-            let Some(own) = processes
-                .iter()
-                .position(|&other| other == process)
-                .filter(|_| processes.len() > 1)
-            else {
+            let Ok(here) = processes.binary_search(&this_process) else { continue };
+            if processes.len() == 1 {
                 continue;
-            };
-            let indices_in = |&process: &usize| {
+            }
+            let members_in = |&process: &usize| {
                 (0..devices.len()).filter(|&index| devices[index].process() == process).collect()
             };
-            // Groups of other devices may be at work at the same time, so each has its own channel.
-            let group = communicator.group(&processes, fingerprint(&devices))?;
-            network.insert(
-                (axes.clone(), positions[0]),
-                Span { group, members: processes.iter().map(indices_in).collect(), own },
-            );
+            let group = RemoteGroup {
+                // Groups of other devices may be at work at the same time, so each has a channel.
+                processes: communicator.group(&processes, fingerprint(&devices))?,
+                members: processes.iter().map(members_in).collect(),
+                here,
+            };
+            network.insert((axes.clone(), positions[0]), group);
         }
     }
     Ok(network)
@@ -60,9 +75,13 @@ pub(crate) fn connect(communicator: &dyn Communicator, program: &Program) -> Res
 
 fn collect_axes(graph: &Graph, all: &mut Vec<Axes>) {
     for node in graph.nodes() {
-        match &node.op {
-            Op::Collective { axes, .. } if !all.contains(axes) => all.push(axes.clone()),
-            _ => node.regions.iter().for_each(|region| collect_axes(region, all)),
+        if let Op::Collective { axes, .. } = &node.op
+            && !all.contains(axes)
+        {
+            all.push(axes.clone());
+        }
+        for region in &node.regions {
+            collect_axes(region, all);
         }
     }
 }

@@ -116,10 +116,10 @@ pub(crate) enum Kernel {
 /// Straight-line code that runs on a tile at a time.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Loop {
-    pub steps: Vec<Step>,
+    pub instructions: Vec<Instruction>,
     /// One for each write of the task.
     pub stores: Vec<Store>,
-    /// For each step, the tile of working memory that holds its value.
+    /// For each instruction, the tile of working memory that holds its value.
     pub registers: Vec<usize>,
     /// The most columns in a tile.
     pub max_cols: usize,
@@ -128,16 +128,16 @@ pub(crate) struct Loop {
 /// The most elements in a tile. A loop's live tiles then fit in the first-level cache.
 pub(crate) const TILE: usize = 1024;
 
-/// Defines the value that is named by its index in [`Loop::steps`].
+/// Defines the value that is named by its index in [`Loop::instructions`].
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Step {
+pub(crate) enum Instruction {
     /// One of the task's reads.
     Load(usize),
     Word(u32),
     Apply(Routine, SmallVec<[usize; 4]>),
 }
 
-impl Step {
+impl Instruction {
     pub(crate) fn operands(&self) -> &[usize] {
         if let Self::Apply(_, operands) = self { operands } else { &[] }
     }
@@ -158,7 +158,10 @@ impl Task {
     /// Whether it only moves elements.
     pub(crate) fn is_copy(&self) -> bool {
         let loads_and_stores = |body: &Loop| {
-            matches!((&body.steps[..], &body.stores[..]), ([_], [Store { reducer: None, .. }]))
+            matches!(
+                (&body.instructions[..], &body.stores[..]),
+                ([_], [Store { reducer: None, .. }])
+            )
         };
         (matches!(self.kernel, Kernel::Copy) || self.as_loop().is_some_and(loads_and_stores))
             && self.reads[0].dtype == self.writes[0].dtype
@@ -190,13 +193,11 @@ impl Task {
     pub(crate) fn name(&self) -> String {
         let kind = match &self.kernel {
             Kernel::Loop(body) => {
-                return format!("loop of {} on {}", body.steps.len(), self.writes[0].ty());
+                return format!("loop of {} on {}", body.instructions.len(), self.writes[0].ty());
             }
             Kernel::Dot { epilogue, .. } => {
-                let (depth, fused) = (
-                    self.reads[0].shape[self.reads[0].rank() - 1],
-                    if *epilogue { ", loop" } else { "" },
-                );
+                let depth = self.reads[0].shape[self.reads[0].rank() - 1];
+                let fused = if *epilogue { ", loop" } else { "" };
                 return format!("dot {} over {depth}{fused}", self.writes[0].ty());
             }
             Kernel::Copy => "copy",

@@ -88,7 +88,9 @@ impl View {
     /// Dimension `i` becomes `dims[i]` of `shape`, and the others repeat.
     pub(crate) fn broadcast(&self, shape: &[usize], dims: &[usize]) -> Self {
         let mut strides: Strides = smallvec![0; shape.len()];
-        dims.iter().zip(&self.strides).for_each(|(&dim, &stride)| strides[dim] = stride);
+        for (&dim, &stride) in dims.iter().zip(&self.strides) {
+            strides[dim] = stride;
+        }
         self.with_dims(shape.iter().copied().zip(strides))
     }
 
@@ -110,7 +112,8 @@ impl View {
         coalesce(&mut runs);
         let mut runs = (0..runs[0].rank()).rev().map(|dim| runs[0].dim(dim));
         let mut strides: Strides = smallvec![0; shape.len()];
-        let (mut left, mut stride) = (1, 0);
+        let mut left = 1;
+        let mut stride = 0;
         for (dim, &size) in shape.iter().enumerate().rev().filter(|(_, size)| **size != 1) {
             if left == 1 {
                 (left, stride) = runs.next()?;

@@ -161,7 +161,8 @@ impl Program {
     /// Checks that the devices are distinct and of `backend`, that every collective's axes
     /// divide them into groups, and that each alias pairs an input and an output of its own, of one type.
     pub fn check(&self, backend: &str) -> Result<()> {
-        let (graph, devices) = (&self.graph, &self.devices);
+        let graph = &self.graph;
+        let devices = &self.devices;
         let distinct = devices.iter().collect::<BTreeSet<_>>().len() == devices.len();
         let spills = |node: &Node| match &node.op {
             Op::Collective { axes, .. } => {
@@ -176,7 +177,8 @@ impl Program {
             }
             _ => false,
         };
-        let (mut inputs, mut outputs) = (BTreeSet::new(), BTreeSet::new());
+        let mut inputs = BTreeSet::new();
+        let mut outputs = BTreeSet::new();
         let mut is_sound = |&(input, output): &(usize, usize)| {
             let pair = graph.inputs().get(input).zip(graph.outputs().get(output));
             pair.is_some_and(|(&input, &output)| graph.ty(input) == graph.ty(output))
@@ -204,14 +206,17 @@ impl Program {
         let local = || self.devices.iter().filter(|device| device.process() == process);
         let inputs = self.graph.inputs();
         if local().count() != arguments.len() || arguments.iter().any(|a| a.len() != inputs.len()) {
-            let (count, devices) = (inputs.len(), local().count());
+            let count = inputs.len();
+            let devices = local().count();
             return Err(Error::Argument(format!(
                 "expected {count} arguments on {devices} devices"
             )));
         }
-        for (&device, own) in local().zip(arguments) {
-            for (index, (buffer, &input)) in own.iter().zip(inputs).enumerate() {
-                let (wanted, given, at) = (self.graph.ty(input), buffer.ty(), buffer.device());
+        for (&device, buffers) in local().zip(arguments) {
+            for (index, (buffer, &input)) in buffers.iter().zip(inputs).enumerate() {
+                let wanted = self.graph.ty(input);
+                let given = buffer.ty();
+                let at = buffer.device();
                 if (given, at) != (wanted, device) {
                     return Err(Error::Argument(format!(
                         "argument {index} is {given} on {at}, not {wanted} on {device}"

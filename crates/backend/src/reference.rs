@@ -32,11 +32,11 @@ impl Client for Reference {
         let mut data =
             Literal::try_zeros(ty.clone()).map_err(|error| Error::Run(error.to_string()))?;
         fill(data.bytes_mut())?;
-        Ok(Arc::new(Held { data, device }))
+        Ok(Arc::new(HostBuffer { data, device }))
     }
 
     fn get(&self, buffer: &Buffer) -> Result<Literal> {
-        Ok(buffer.downcast::<Held>()?.data.clone())
+        Ok(buffer.downcast::<HostBuffer>()?.data.clone())
     }
 
     fn compile(&self, program: &Program) -> Result<Arc<dyn Executable>> {
@@ -46,12 +46,12 @@ impl Client for Reference {
 }
 
 #[derive(Debug)]
-struct Held {
+struct HostBuffer {
     data: Literal,
     device: Device,
 }
 
-impl DeviceBuffer for Held {
+impl DeviceBuffer for HostBuffer {
     fn ty(&self) -> &Type {
         self.data.ty()
     }
@@ -67,12 +67,12 @@ struct Interpreted(Program);
 impl Executable for Interpreted {
     fn run(&self, arguments: Vec<Vec<Buffer>>) -> Result<Vec<Vec<Buffer>>> {
         self.0.check_arguments(0, &arguments)?;
-        let read = |own: &Vec<Buffer>| own.iter().map(|buffer| Reference.get(buffer)).collect();
+        let read = |list: &Vec<Buffer>| list.iter().map(|buffer| Reference.get(buffer)).collect();
         let inputs = arguments.iter().map(read).collect::<Result<_>>()?;
         let outputs = meshloom_eval::run_on_devices(&self.0.graph, inputs)
             .map_err(|error| Error::Run(error.to_string()))?;
-        let hold = |(own, &device): (Vec<_>, _)| {
-            own.into_iter().map(|data| Arc::new(Held { data, device }) as Buffer).collect()
+        let hold = |(list, &device): (Vec<_>, _)| {
+            list.into_iter().map(|data| Arc::new(HostBuffer { data, device }) as Buffer).collect()
         };
         Ok(outputs.into_iter().zip(&self.0.devices).map(hold).collect())
     }

@@ -9,14 +9,18 @@ use crate::{Result, memory};
 pub(crate) fn dot(ty: Type, dims: &DotDims, a: &Literal, b: &Literal) -> Result<Literal> {
     let (a_batch, b_batch): (Vec<_>, Vec<_>) = dims.batch.iter().copied().unzip();
     let (a_sum, b_sum): (Vec<_>, Vec<_>) = dims.contract.iter().copied().unzip();
-    let (a_free, b_free) = (dims.free_lhs(a.ty().rank()), dims.free_rhs(b.ty().rank()));
+    let a_free = dims.free_lhs(a.ty().rank());
+    let b_free = dims.free_rhs(b.ty().rank());
     let count =
         |x: &Literal, dims: &[usize]| dims.iter().map(|&d| x.ty().shape[d]).product::<usize>();
-    let (m, n, k) = (count(a, &a_free), count(b, &b_free), count(a, &a_sum));
+    let m = count(a, &a_free);
+    let n = count(b, &b_free);
+    let k = count(a, &a_sum);
     let a = memory::collect(transpose(a, &[a_batch, a_free, a_sum].concat())?.scalars())?;
     let b = memory::collect(transpose(b, &[b_batch, b_free, b_sum].concat())?.scalars())?;
     Ok(Literal::try_from_fn(ty, |place| {
-        let (row, column) = (place / n, place / (m * n) * n + place % n);
+        let row = place / n;
+        let column = place / (m * n) * n + place % n;
         inner_product(Scalar::Int(0), &a[row * k..][..k], &b[column * k..][..k])
     })?)
 }
@@ -28,8 +32,11 @@ pub(crate) fn conv(
     kernel: &Literal,
 ) -> Result<Literal> {
     let n = window.len();
-    let (shape, taps) = (&x.ty().shape, &kernel.ty().shape[..n]);
-    let (groups, channels, outputs) = (shape[n + 1], shape[n + 2], ty.shape[n + 2]);
+    let shape = &x.ty().shape;
+    let taps = &kernel.ty().shape[..n];
+    let groups = shape[n + 1];
+    let channels = shape[n + 2];
+    let outputs = ty.shape[n + 2];
     let channels_last: Vec<_> = (0..=n).chain([n + 2, n + 1]).collect();
     let weights = memory::collect(transpose(kernel, &channels_last)?.scalars())?;
     let pixels = memory::collect(x.scalars())?;

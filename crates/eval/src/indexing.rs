@@ -11,7 +11,8 @@ pub(crate) fn dynamic_slice(ty: Type, x: &Literal, start: &[Literal]) -> Result<
 }
 
 pub(crate) fn dynamic_update(x: &Literal, update: &Literal, start: &[Literal]) -> Result<Literal> {
-    let (start, block) = (clamped(start, x.ty(), update.ty()), &update.ty().shape);
+    let start = clamped(start, x.ty(), update.ty());
+    let block = &update.ty().shape;
     pick(x.ty().clone(), |index| {
         let inside = |dim: usize| index[dim].checked_sub(start[dim]).filter(|&at| at < block[dim]);
         match try_flat(block, inside) {
@@ -45,7 +46,9 @@ pub(crate) fn scatter(
     region: Option<&Graph>,
     operands: &[Literal],
 ) -> Result<Literal> {
-    let (x, updates, indices) = (&operands[0], &operands[1], &operands[2..]);
+    let x = &operands[0];
+    let updates = &operands[1];
+    let indices = &operands[2..];
     let Type { dtype, shape } = x.ty();
     let mut places = memory::with_capacity(updates.ty().elements())?;
     for_each(&updates.ty().shape, |index| {
@@ -75,6 +78,8 @@ fn address(dims: &IndexDims, rank: usize, indices: &[Literal], index: &[usize]) 
         at[dim] = indices.get(flat(outer, |dim| index[dim])).int();
     }
     let rest = dims.rest(rank).into_iter().zip(outer.len()..);
-    dims.batch.iter().copied().chain(rest).for_each(|(dim, from)| at[dim] = index[from] as i128);
+    for (dim, from) in dims.batch.iter().copied().chain(rest) {
+        at[dim] = index[from] as i128;
+    }
     at
 }

@@ -16,8 +16,8 @@ pub fn run(graph: &Graph, inputs: &[Literal]) -> Result<Vec<Literal>> {
 /// Runs a per-device program. Inputs and outputs are lists by the device's position.
 pub fn run_on_devices(graph: &Graph, inputs: Vec<Vec<Literal>>) -> Result<Vec<Vec<Literal>>> {
     let wanted = graph.types(graph.inputs());
-    for own in &inputs {
-        let given: Vec<_> = own.iter().map(|input| input.ty().clone()).collect();
+    for list in &inputs {
+        let given: Vec<_> = list.iter().map(|input| input.ty().clone()).collect();
         if given != wanted {
             return Err(Error::Inputs {
                 wanted: format!("{wanted:?}"),
@@ -38,33 +38,55 @@ pub fn op(op: &Op, regions: &[Arc<Graph>], operands: &[Literal]) -> Result<Vec<L
 /// For each of some devices, a list of tensors.
 pub(crate) type Lists = Vec<Vec<Literal>>;
 
-fn in_step(graph: &Graph, positions: &[usize], inputs: Lists) -> Result<Lists> {
-    let mut uses = graph.use_counts();
-    let mut values = vec![vec![None; graph.value_count()]; positions.len()];
-    let store = |values: &mut [Vec<Option<Literal>>], names: &[Value], lists: Lists| {
-        for (own, list) in values.iter_mut().zip(lists) {
-            names.iter().zip(list).for_each(|(name, data)| own[name.index()] = Some(data));
-        }
-    };
-    let load = |values: &[Vec<Option<Literal>>], names: &[Value]| -> Lists {
-        let list =
-            |own: &Vec<Option<_>>| names.iter().flat_map(|n| own[n.index()].clone()).collect();
-        values.iter().map(list).collect()
-    };
-    store(&mut values, graph.inputs(), inputs);
-    for Node { op, operands, results, regions, .. } in graph.nodes() {
-        let lists = step(op, regions, &graph.types(results), positions, load(&values, operands))?;
-        store(&mut values, results, lists);
-        for operand in operands {
-            uses[operand.index()] -= 1;
-            if uses[operand.index()] == 0 {
-                values.iter_mut().for_each(|own| own[operand.index()] = None);
+/// The live values of a graph on each of some devices.
+struct Environment(Vec<Vec<Option<Literal>>>);
+
+impl Environment {
+    fn store(&mut self, values: &[Value], lists: Lists) {
+        for (device, list) in self.0.iter_mut().zip(lists) {
+            for (value, data) in values.iter().zip(list) {
+                device[value.index()] = Some(data);
             }
         }
     }
-    Ok(load(&values, graph.outputs()))
+
+    fn load(&self, values: &[Value]) -> Lists {
+        let load = |device: &Vec<Option<Literal>>| {
+            let data = |value: &Value| {
+                device[value.index()].clone().expect("a value is live until its last use")
+            };
+            values.iter().map(data).collect()
+        };
+        self.0.iter().map(load).collect()
+    }
+
+    fn free(&mut self, value: Value) {
+        for device in &mut self.0 {
+            device[value.index()] = None;
+        }
+    }
 }
 
+/// Runs a graph on the devices at `positions`, one node at a time on all of them.
+fn in_step(graph: &Graph, positions: &[usize], inputs: Lists) -> Result<Lists> {
+    let mut uses_left = graph.use_counts();
+    let mut environment = Environment(vec![vec![None; graph.value_count()]; positions.len()]);
+    environment.store(graph.inputs(), inputs);
+    for Node { op, operands, results, regions, .. } in graph.nodes() {
+        let lists =
+            step(op, regions, &graph.types(results), positions, environment.load(operands))?;
+        environment.store(results, lists);
+        for &operand in operands {
+            uses_left[operand.index()] -= 1;
+            if uses_left[operand.index()] == 0 {
+                environment.free(operand);
+            }
+        }
+    }
+    Ok(environment.load(graph.outputs()))
+}
+
+/// Runs one op on the devices at `positions`, each of which has its operands in `lists`.
 fn step(
     op: &Op,
     regions: &[Arc<Graph>],
@@ -73,44 +95,46 @@ fn step(
     mut lists: Lists,
 ) -> Result<Lists> {
     // Devices that disagree on a predicate go on alone, and can no longer use collectives.
-    let apart = |lists: Lists| {
-        let alone = |(&at, own)| Ok(step(op, regions, results, &[at], vec![own])?.remove(0));
-        positions.iter().zip(lists).map(alone).collect()
+    let each_alone = |lists: Lists| {
+        let mut outputs = Vec::new();
+        for (&position, operands) in positions.iter().zip(lists) {
+            outputs.extend(step(op, regions, results, &[position], vec![operands])?);
+        }
+        Ok(outputs)
     };
     match op {
         Op::Collective { axes, kind } => collective::exchange(kind, axes, positions, &lists),
-        Op::AxisIndex(axes) => Ok(positions
-            .iter()
-            .map(|&at| vec![Literal::scalar(DType::I32, axes.index(at))])
-            .collect()),
+        Op::AxisIndex(axes) => {
+            let index = |&position| vec![Literal::scalar(DType::I32, axes.index(position))];
+            Ok(positions.iter().map(index).collect())
+        }
         Op::Remat => in_step(&regions[0], positions, lists),
         Op::While => loop {
             match agreed(&in_step(&regions[0], positions, lists.clone())?) {
                 Some(0) => return Ok(lists),
                 Some(_) => lists = in_step(&regions[1], positions, lists)?,
-                None => return apart(lists),
+                None => return each_alone(lists),
             }
         },
         Op::Case => {
-            let Some(index) = agreed(&lists) else { return apart(lists) };
+            let Some(index) = agreed(&lists) else { return each_alone(lists) };
             let last = regions.len() - 1;
             let branch = usize::try_from(index).map_or(last, |index| index.min(last));
-            in_step(
-                &regions[branch],
-                positions,
-                lists.iter().map(|own| own[1..].to_vec()).collect(),
-            )
+            let arguments = lists.iter().map(|operands| operands[1..].to_vec()).collect();
+            in_step(&regions[branch], positions, arguments)
         }
-        _ => lists.iter().map(|own| local(op, regions, results, own)).collect(),
+        _ => lists.iter().map(|operands| local(op, regions, results, operands)).collect(),
     }
 }
 
 /// The scalar at the head of every list, if all have the same.
 fn agreed(lists: &Lists) -> Option<i128> {
-    let first = lists.first().map_or(0, |own| own[0].get(0).int());
-    lists.iter().all(|own| own[0].get(0).int() == first).then_some(first)
+    let head = |list: &Vec<Literal>| list[0].get(0).int();
+    let first = lists.first().map_or(0, head);
+    lists.iter().all(|list| head(list) == first).then_some(first)
 }
 
+/// Computes an op that involves no other device.
 fn local(op: &Op, regions: &[Arc<Graph>], results: &[Type], x: &[Literal]) -> Result<Vec<Literal>> {
     let Some(ty) = results.first().cloned() else { return Ok(Vec::new()) };
     let region = regions.first().map(Arc::as_ref);

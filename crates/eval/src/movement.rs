@@ -6,7 +6,8 @@ use crate::Result;
 use crate::index::{flat, pick, try_flat};
 
 pub(crate) fn iota(ty: Type, dim: usize) -> Result<Literal> {
-    let (size, inner) = (ty.shape[dim], ty.shape[dim + 1..].iter().product::<usize>());
+    let size = ty.shape[dim];
+    let inner = ty.shape[dim + 1..].iter().product::<usize>();
     Ok(Literal::try_from_fn(ty, |place| place / inner % size)?)
 }
 
@@ -24,7 +25,9 @@ pub(crate) fn broadcast(ty: Type, x: &Literal, dims: &[usize]) -> Result<Literal
 
 pub(crate) fn transpose(x: &Literal, order: &[usize]) -> Result<Literal> {
     let mut dims = vec![0; order.len()];
-    order.iter().enumerate().for_each(|(new, &old)| dims[old] = new);
+    for (new, &old) in order.iter().enumerate() {
+        dims[old] = new;
+    }
     let shape: Vec<_> = order.iter().map(|&dim| x.ty().shape[dim]).collect();
     broadcast(x.ty().with_shape(shape), x, &dims)
 }
@@ -35,7 +38,8 @@ pub(crate) fn slice(ty: Type, x: &Literal, start: &[usize], strides: &[usize]) -
 
 /// Part `index` of `parts` equal ones along `dim`.
 pub(crate) fn part(x: &Literal, dim: usize, index: usize, parts: usize) -> Result<Literal> {
-    let (mut ty, mut start) = (x.ty().clone(), vec![0; x.ty().rank()]);
+    let mut ty = x.ty().clone();
+    let mut start = vec![0; x.ty().rank()];
     ty.shape[dim] /= parts;
     start[dim] = index * ty.shape[dim];
     slice(ty, x, &start, &vec![1; start.len()])

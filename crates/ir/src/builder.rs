@@ -70,7 +70,8 @@ impl Builder {
         drop(types);
         let id = NodeId(self.graph.nodes.len() as u32);
         let results: Values = results.into_iter().map(|ty| self.define(ty, Some(id))).collect();
-        let (operands, origin) = (operands.into(), self.origin.clone());
+        let operands = operands.into();
+        let origin = self.origin.clone();
         self.graph.nodes.push(Node { op, operands, results: results.clone(), regions, origin });
         Ok(results)
     }
@@ -152,7 +153,9 @@ impl ValueMap {
 
     /// Lets each of `new` stand for the value at the same place in `old`.
     pub fn bind(&mut self, old: &[Value], new: &[Value]) {
-        old.iter().zip(new).for_each(|(old, &new)| self.0[old.index()] = Some(new));
+        for (old, &new) in old.iter().zip(new) {
+            self.0[old.index()] = Some(new);
+        }
     }
 
     /// What stands for `old`, if anything does yet.

@@ -43,13 +43,16 @@ impl Literal {
     pub fn from_bytes(ty: Type, bytes: &[u8]) -> Result<Self> {
         ty.check()?;
         if bytes.len() != ty.bytes() {
-            let (wanted, given) = (ty.elements(), bytes.len() / ty.dtype.bytes());
+            let wanted = ty.elements();
+            let given = bytes.len() / ty.dtype.bytes();
             return Err(Error::Type(format!("{ty} has {wanted} elements, but {given} were given")));
         }
         let mut literal = Self::try_zeros(ty)?;
         literal.bytes_mut().copy_from_slice(bytes);
         if literal.ty.dtype == DType::Bool {
-            literal.bytes_mut().iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
+            for byte in literal.bytes_mut().iter_mut() {
+                *byte = u8::from(*byte != 0);
+            }
         }
         Ok(literal)
     }
@@ -96,8 +99,10 @@ impl Literal {
 
     /// The elements, if they are of type `T`.
     pub fn values<T: Element>(&self) -> Option<&[T]> {
-        let values = bytemuck::checked::try_cast_slice(self.bytes()).ok();
-        values.filter(|_| self.ty.dtype == T::DTYPE)
+        if self.ty.dtype != T::DTYPE {
+            return None;
+        }
+        bytemuck::checked::try_cast_slice(self.bytes()).ok()
     }
 
     /// The element at a row-major index.

@@ -190,7 +190,8 @@ pub(crate) fn threefry(key: [u32; 2], counter: [u32; 2]) -> u32 {
         }
         [x.wrapping_add(key[0]), y.wrapping_add(key[1]).wrapping_add(round)]
     }
-    let (odd, even) = ([13, 15, 26, 6], [17, 29, 16, 24]);
+    let odd = [13, 15, 26, 6];
+    let even = [17, 29, 16, 24];
     let [a, b, c] = [key[0], key[1], key[0] ^ key[1] ^ 0x1bd1_1bda];
     let state = [counter[0].wrapping_add(a), counter[1].wrapping_add(b)];
     let state = mix(mix(state, odd, [b, c], 1), even, [c, a], 2);

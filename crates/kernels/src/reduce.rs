@@ -49,7 +49,8 @@ pub(crate) fn sum_by(a: &[f32], b: &[f32], term: impl Fn(f32, f32) -> f32) -> f6
     assert_eq!(a.len(), b.len());
     let mut total = 0.0;
     for (a, b) in a.chunks(RUN).zip(b.chunks(RUN)) {
-        let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
+        let (a, a_rest) = a.as_chunks::<LANES>();
+        let (b, b_rest) = b.as_chunks::<LANES>();
         let mut lanes = [0.0; LANES];
         for (a, b) in a.iter().zip(b) {
             for lane in 0..LANES {

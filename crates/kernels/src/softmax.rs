@@ -9,7 +9,8 @@ const RUN: usize = 1024;
 
 /// `ln(sum(exp(logits)))`, without overflow, in one pass over memory. Negative infinity if empty.
 pub fn log_sum_exp(isa: Isa, logits: &[f32]) -> f32 {
-    let (mut greatest, mut total) = (f32::NEG_INFINITY, 0.0);
+    let mut greatest = f32::NEG_INFINITY;
+    let mut total = 0.0;
     let mut terms = [0.0; RUN];
     for run in logits.chunks(RUN) {
         let local = max(isa, run);
@@ -23,7 +24,9 @@ pub fn log_sum_exp(isa: Isa, logits: &[f32]) -> f32 {
         }
         let terms = &mut terms[..run.len()];
         terms.copy_from_slice(run);
-        (0..RUN).step_by(16).for_each(|line| prefetch(run.as_ptr().wrapping_add(2 * RUN + line)));
+        for line in (0..RUN).step_by(16) {
+            prefetch(run.as_ptr().wrapping_add(2 * RUN + line));
+        }
         scaled_softmax(isa, terms, greatest, 1.0);
         total += sum(isa, terms);
     }

@@ -36,7 +36,9 @@ fn products_in_every_layout() {
         [9, 770, 200],
     ];
     for [m, k, n] in shapes {
-        let (a, b, old) = (noise(2 * m * k, 1), noise(2 * k * n, 2), noise(m * n, 3));
+        let a = noise(2 * m * k, 1);
+        let b = noise(2 * k * n, 2);
+        let old = noise(m * n, 3);
         for (layout, sa) in [[k, 1], [1, m], [2 * k, 2]].into_iter().enumerate() {
             for (other, sb) in [[n, 1], [1, k], [0, 2]].into_iter().enumerate() {
                 let addends = [
@@ -55,10 +57,15 @@ fn products_in_every_layout() {
                 let gemm =
                     Gemm::new(Matrix::strided(&a, [m, k], sa), Matrix::strided(&b, [k, n], sb));
                 for isa in Isa::available() {
-                    let (mut c, mut visits) = (old.clone(), vec![0; m * n]);
+                    let mut c = old.clone();
+                    let mut visits = vec![0; m * n];
                     let out = MatrixMut::new(&mut c, [m, n]);
                     gemm.scaled(0.5).plus(addend).run_with(isa, out, &mut |rows, cols| {
-                        rows.for_each(|i| cols.clone().for_each(|j| visits[i * n + j] += 1));
+                        for i in rows {
+                            for j in cols.clone() {
+                                visits[i * n + j] += 1;
+                            }
+                        }
                     });
                     assert_close(isa, &c, &expected, 2e-5);
                     assert!(visits.iter().all(|&count| count == 1));
@@ -120,7 +127,8 @@ fn activations_and_their_slopes() {
 #[test]
 fn threefry_gives_the_published_answer() {
     for isa in Isa::available() {
-        let (key, mut out) = ([0x1319_8a2e, 0x0370_7344].map(Words::All), [0; 40]);
+        let key = [0x1319_8a2e, 0x0370_7344].map(Words::All);
+        let mut out = [0; 40];
         let operands = [key[0], key[1], Words::Each(&[0x243f_6a88; 40]), Words::All(0x85a3_08d3)];
         Routine::Threefry.apply(isa, &operands, &mut out);
         assert_eq!(out, [0xc492_3a9c ^ 0x483d_f7a0; 40]);
@@ -228,7 +236,8 @@ fn attention_and_its_gradients_ignore_unseen_keys() {
     let [queries, keys, values, d_out] = [&q, &k, &v, &d_out].map(|m| Matrix::new(m, SHAPE));
     let attention = meshloom_kernels::Attention { keys, values, limits: &limits, scale: 0.7 };
     for isa in Isa::available() {
-        let ([mut out, mut dq, mut dk, mut dv], mut lse) = ([[9.0; LEN]; 4], [9.0; 35]);
+        let [mut out, mut dq, mut dk, mut dv] = [[9.0; LEN]; 4];
+        let mut lse = [9.0; 35];
         let head = Queries {
             queries,
             out: MatrixMut::new(&mut out, SHAPE),

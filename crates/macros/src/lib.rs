@@ -48,7 +48,8 @@ fn implementation(mut input: DeriveInput, module: &TokenStream) -> syn::Result<T
         Data::Struct(data) => vec![arm(&quote!(Self), &data.fields, &quote!(), module)?],
         Data::Enum(data) => {
             let variant = |variant: &syn::Variant| {
-                let (ident, name) = (&variant.ident, variant.ident.to_string());
+                let ident = &variant.ident;
+                let name = variant.ident.to_string();
                 arm(&quote!(Self::#ident), &variant.fields, &quote!(visitor.plain(&#name);), module)
             };
             data.variants.iter().map(variant).collect::<syn::Result<_>>()?
@@ -59,7 +60,8 @@ fn implementation(mut input: DeriveInput, module: &TokenStream) -> syn::Result<T
     for parameter in input.generics.type_params_mut() {
         parameter.bounds.push(parse_quote!(#module::Tree));
     }
-    let (name, (generics, arguments, bounds)) = (&input.ident, input.generics.split_for_impl());
+    let name = &input.ident;
+    let (generics, arguments, bounds) = input.generics.split_for_impl();
     Ok(quote! {
         #[automatically_derived]
         #[allow(unused_variables)]
@@ -82,7 +84,9 @@ fn arm(
     prologue: &TokenStream,
     module: &TokenStream,
 ) -> syn::Result<(TokenStream, TokenStream)> {
-    let (mut bindings, mut reads, mut writes) = (Vec::new(), Vec::new(), Vec::new());
+    let mut bindings = Vec::new();
+    let mut reads = Vec::new();
+    let mut writes = Vec::new();
     for (index, (field, member)) in fields.iter().zip(fields.members()).enumerate() {
         let value = format_ident!("field{index}");
         bindings.push(quote!(#member: #value));

@@ -32,21 +32,22 @@ struct Members {
     index: usize,
     processes: Vec<usize>,
     /// This process's place in `processes`.
-    own: usize,
+    rank: usize,
 }
 
 impl World {
     pub(crate) fn start(expected: usize, timeout: Duration) -> Result<Self> {
         let failed = |reason: String| Error::Start { name: "mpi".into(), reason };
-        let ((commands, queue), (ready, started)) = (channel(), channel());
+        let (commands, queue) = channel();
+        let (ready, started) = channel();
         let mailbox = Arc::<Mailbox>::default();
-        let own = mailbox.clone();
+        let for_engine = mailbox.clone();
         let thread = std::thread::Builder::new().name("meshloom-mpi".into());
         thread
-            .spawn(move || engine::serve(&ready, &queue, own))
+            .spawn(move || engine::serve(&ready, &queue, for_engine))
             .map_err(|error| failed(error.to_string()))?;
         // Starting takes a while however short the timeout for later calls is.
-        let [own, count] = match started.recv_timeout(timeout.max(Duration::from_secs(60))) {
+        let [rank, count] = match started.recv_timeout(timeout.max(Duration::from_secs(60))) {
             Ok(Some(place)) => place,
             Ok(None) => return Err(failed("a process can start MPI only once".into())),
             Err(_) => return Err(failed("the other processes did not join in time".into())),
@@ -56,8 +57,13 @@ impl World {
                 "{expected} processes were launched, but MPI sees {count}; is the launcher another MPI's?"
             )));
         }
-        let everyone =
-            Arc::new(Members { commands, timeout, index: 0, processes: (0..count).collect(), own });
+        let everyone = Arc::new(Members {
+            commands,
+            timeout,
+            index: 0,
+            processes: (0..count).collect(),
+            rank,
+        });
         Ok(Self { everyone, groups: Mutex::default(), mailbox })
     }
 
@@ -86,14 +92,14 @@ impl World {
     fn collect(
         &self,
         address: &[u8],
-        patience: Duration,
+        timeout: Duration,
         take: fn(&mut VecDeque<Vec<u8>>) -> Option<Vec<u8>>,
     ) -> Option<Vec<u8>> {
         let messages = self.mailbox.messages.lock().unwrap_or_else(PoisonError::into_inner);
         let waited = self
             .mailbox
             .arrived
-            .wait_timeout_while(messages, patience, |all| !all.contains_key(address));
+            .wait_timeout_while(messages, timeout, |all| !all.contains_key(address));
         let (mut messages, _) = waited.unwrap_or_else(PoisonError::into_inner);
         let queue = messages.get_mut(address)?;
         let data = take(queue);
@@ -106,7 +112,7 @@ impl World {
 
 impl Communicator for World {
     fn process(&self) -> usize {
-        self.everyone.own
+        self.everyone.rank
     }
 
     fn processes(&self) -> usize {
@@ -119,9 +125,7 @@ impl Communicator for World {
 
     fn group(&self, members: &[usize], channel: u64) -> Result<Arc<dyn Group>> {
         let valid = members.is_sorted_by(|a, b| a < b) && members.last() < Some(&self.processes());
-        let Some(own) =
-            members.iter().position(|&member| member == self.process()).filter(|_| valid)
-        else {
+        let (true, Ok(rank)) = (valid, members.binary_search(&self.process())) else {
             return Err(Error::Argument(format!(
                 "{members:?} is not a group with process {}",
                 self.process()
@@ -135,7 +139,7 @@ impl Communicator for World {
         let group = Arc::new(Members {
             index: groups.len() + 1,
             processes: members.into(),
-            own,
+            rank,
             ..(*self.everyone).clone()
         });
         // The engine numbers groups as it is asked for them, also if this call gives up.
@@ -150,10 +154,11 @@ impl Communicator for World {
     }
 
     fn receive(&self, from: usize, tag: u64) -> Result<Vec<u8>> {
-        let (timeout, own) = (self.everyone.timeout, self.process());
+        let timeout = self.everyone.timeout;
+        let rank = self.process();
         self.collect(&message_address(from, tag), timeout, VecDeque::pop_front).ok_or_else(|| {
             Error::Run(format!(
-                "process {own} waited {timeout:?} for a transfer from process {from}, and gave up"
+                "process {rank} waited {timeout:?} for a transfer from process {from}, and gave up"
             ))
         })
     }
@@ -164,8 +169,8 @@ impl Communicator for World {
         others.try_for_each(|to| self.post(to, key_address(key), value.into()))
     }
 
-    fn lookup(&self, key: &[u8], patience: Duration) -> Option<Vec<u8>> {
-        self.collect(&key_address(key), patience.min(self.everyone.timeout), |values| {
+    fn lookup(&self, key: &[u8], timeout: Duration) -> Option<Vec<u8>> {
+        self.collect(&key_address(key), timeout.min(self.everyone.timeout), |values| {
             values.back().cloned()
         })
     }
@@ -190,10 +195,10 @@ impl Members {
             .send(command(reply))
             .map_err(|_| Error::Run("the job has finished".into()))?;
         answer.recv_timeout(self.timeout).map_err(|_| {
-            let Self { timeout, processes, own, .. } = self;
+            let Self { timeout, processes, rank, .. } = self;
             Error::Run(format!(
                 "process {} waited {timeout:?} for {operation} among the processes {processes:?}, and gave up",
-                processes[*own]
+                processes[*rank]
             ))
         })
     }
@@ -232,19 +237,20 @@ impl Group for Members {
         let counts = counts.into_iter().map(|bytes| bytes / dtype.bytes() as c_int).collect();
         self.collective(
             "a reduce-scatter",
-            Call::ReduceScatter { dtype, counts, own: self.own },
+            Call::ReduceScatter { dtype, counts, rank: self.rank },
             data,
         )
     }
 
     fn all_gather(&self, data: Vec<u8>, sizes: &[usize]) -> Result<Vec<u8>> {
         let parts = self.parts(sizes)?;
-        require(sizes[self.own] == data.len(), "the size of its own data")?;
+        require(sizes[self.rank] == data.len(), "the size of its own data")?;
         self.collective("an all-gather", Call::AllGather(parts), data)
     }
 
     fn all_to_all(&self, data: Vec<u8>, sent: &[usize], received: &[usize]) -> Result<Vec<u8>> {
-        let (sent, received) = (self.parts(sent)?, self.parts(received)?);
+        let sent = self.parts(sent)?;
+        let received = self.parts(received)?;
         require(sent.total == data.len(), "sizes that add up to its data")?;
         self.collective("an all-to-all", Call::AllToAll { sent, received }, data)
     }

@@ -43,7 +43,7 @@ pub(crate) enum Command {
 /// A collective. Counts are in elements, or in bytes where there is no element type.
 pub(crate) enum Call {
     AllReduce { dtype: DType, reducer: Reducer },
-    ReduceScatter { dtype: DType, counts: Vec<c_int>, own: usize },
+    ReduceScatter { dtype: DType, counts: Vec<c_int>, rank: usize },
     AllGather(Parts),
     AllToAll { sent: Parts, received: Parts },
 }
@@ -110,7 +110,8 @@ pub(crate) fn serve(
         incoming: VecDeque::new(),
         mailbox,
     };
-    let (mut active, mut finishing) = (Instant::now(), None);
+    let mut active = Instant::now();
+    let mut finishing = None;
     while finishing.is_none() || engine.is_busy() {
         let pause = if active.elapsed() < EAGER {
             Duration::ZERO
@@ -145,7 +146,9 @@ impl Engine {
             let mut request = ffi::RSMPI_REQUEST_NULL;
             match command {
                 Command::Group { members, reply } => {
-                    let (mut all, mut some, mut group) = (zeroed(), zeroed(), zeroed());
+                    let mut all = zeroed();
+                    let mut some = zeroed();
+                    let mut group = zeroed();
                     ffi::MPI_Comm_group(self.groups[0], &mut all);
                     ffi::MPI_Group_incl(all, members.len() as c_int, members.as_ptr(), &mut some);
                     ffi::MPI_Comm_create_group(self.groups[0], some, GROUP_TAG, &mut group);
@@ -190,8 +193,11 @@ impl Engine {
         }
         // SAFETY: this thread started MPI, and the buffer has the message's size.
         unsafe {
-            let (mut found, mut message, mut status, mut len, mut request) =
-                (0, zeroed(), zeroed(), 0, zeroed());
+            let mut found = 0;
+            let mut message = zeroed();
+            let mut status = zeroed();
+            let mut len = 0;
+            let mut request = zeroed();
             ffi::MPI_Improbe(
                 ffi::RSMPI_ANY_SOURCE,
                 MAIL_TAG,
@@ -244,7 +250,7 @@ impl Call {
     unsafe fn start(&self, group: MPI_Comm, data: &[u8], request: &mut MPI_Request) -> Aligned {
         let result_bytes = match self {
             Self::AllReduce { .. } => data.len(),
-            Self::ReduceScatter { dtype, counts, own } => counts[*own] as usize * dtype.bytes(),
+            Self::ReduceScatter { dtype, counts, rank } => counts[*rank] as usize * dtype.bytes(),
             Self::AllGather(received) | Self::AllToAll { received, .. } => received.total,
         };
         let mut result = Aligned::new(vec![0; result_bytes]);
@@ -279,7 +285,8 @@ impl Call {
                     )
                 }
                 Self::AllGather(parts) => {
-                    let (counts, starts) = (parts.counts.as_ptr(), parts.starts.as_ptr());
+                    let counts = parts.counts.as_ptr();
+                    let starts = parts.starts.as_ptr();
                     ffi::MPI_Iallgatherv(
                         from,
                         data.len() as c_int,

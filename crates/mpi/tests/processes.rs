@@ -95,8 +95,9 @@ mod launched {
     #[test]
     fn messages_keep_their_order_and_keys_reach_everyone() {
         let outcome = launch(3, 60, |all| {
-            let (own, next, previous) =
-                (all.process(), (all.process() + 1) % 3, (all.process() + 2) % 3);
+            let own = all.process();
+            let next = (all.process() + 1) % 3;
+            let previous = (all.process() + 2) % 3;
             for (tag, size) in [(7, 3_000_000), (8, 0), (7, 5)] {
                 all.send(next, tag, vec![own as u8; size]).unwrap();
             }

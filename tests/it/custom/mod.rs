@@ -247,7 +247,10 @@ fn a_wrong_definition_is_named() {
     check(equation().merge("c"), "say how it is merged");
     check(equation().merge("c").merged_by("y", Merge::Max), "needs a padding or a limit");
 
-    assert_says(lse(true, &[x.clone()]).check(), &["head_lse", "it takes (x, weight, bias)"]);
+    assert_says(
+        lse(true, std::slice::from_ref(&x)).check(),
+        &["head_lse", "it takes (x, weight, bias)"],
+    );
     let unspread = RowSum { rule: None, gradient: Some(|call| call.cotangents[0].clone()) };
     assert_says(
         Tensor::custom::<1>(unspread, &[&x])[0].check(),

@@ -101,7 +101,8 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     if !wants(Part::Steps) {
         return Ok(());
     }
-    let (runner, mut report) = (Runner::set_up(args)?, Report::default());
+    let runner = Runner::set_up(args)?;
+    let mut report = Report::default();
     for round in 1..=args.rounds {
         for model in &args.models {
             let suits = |layout: &&Layout| {

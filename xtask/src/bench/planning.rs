@@ -45,7 +45,7 @@ pub(super) fn run(runner: &Runner<'_>) -> Result<()> {
         let layouts = ["data=2", "fsdp=2", "tensor=2", "x=2 --auto"];
         let flags = |layout| format!("--model {model} {work} --clip 0 --mesh {layout}");
         let measured =
-            runner.step_seconds(&layouts.map(|own| format!("{} {steps}", flags(own))))?;
+            runner.step_seconds(&layouts.map(|layout| format!("{} {steps}", flags(layout))))?;
         for (layout, measured) in layouts.into_iter().zip(measured) {
             let mut plan = runner.command(&format!("plan --json {}", flags(layout)));
             let estimated = figure(&mut plan, "estimated_step_seconds")?;

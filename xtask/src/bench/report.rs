@@ -45,7 +45,8 @@ impl Report {
                     run.losses.iter().zip(expected).take(COMPARED_STEPS).enumerate()
                 {
                     let error = (got / expected - 1.0).abs();
-                    let (model, layout) = (&row.model, name(row.layout));
+                    let model = &row.model;
+                    let layout = name(row.layout);
                     ensure!(
                         error <= TOLERANCE,
                         "{model}, {layout}, {}: loss {} is {got}, not {expected}",

@@ -1,48 +1,82 @@
 use meshloom_ir::{Builder, DType, DotDims, Op, Padding, Value, WindowDim};
 
-use super::Step;
+use super::Visit;
 use super::movement::untranspose;
 use crate::tape::Cotangents;
 
-pub(super) fn dot(b: &mut Builder, dims: &DotDims, step: &Step) -> Cotangents {
-    let dy = step.dy(b);
-    let dy = b.convert(dy, b.ty(step.x[0]).dtype);
-    let free = [dims.free_lhs(b.ty(step.x[0]).rank()), dims.free_rhs(b.ty(step.x[1]).rank())];
-    step.each(|i| {
-        let own_first = |&(lhs, rhs): &(usize, usize)| if i == 0 { (lhs, rhs) } else { (rhs, lhs) };
-        // Pairs of a dimension of `dy` and one of the other operand.
-        let batch = (0..).zip(dims.batch.iter().map(|pair| own_first(pair).1));
-        let others_start = dims.batch.len() + if i == 0 { free[0].len() } else { 0 };
-        let contract = (others_start..).zip(free[1 - i].iter().copied());
-        let mut summed: Vec<_> = dims.contract.iter().map(own_first).collect();
-        summed.sort_by_key(|pair| pair.1);
-        let summed: Vec<_> = summed.into_iter().map(|pair| pair.0).collect();
-
-        // The order of the factors decides that of the result's dimensions: spare the transpose.
-        let mut back = DotDims { batch: batch.collect(), contract: contract.collect() };
-        let (mut factors, mut rest) = ([dy, step.x[1 - i]], [&free[i][..], &summed]);
-        if summed.first() < free[i].first() {
-            back.batch.iter_mut().chain(&mut back.contract).for_each(|p| *p = (p.1, p.0));
-            factors.reverse();
-            rest.reverse();
-        }
-        let dtype = gradient_type(b, step.x[i]);
-        let product = b.op(Op::Dot { dims: back, dtype }, &factors);
-        let labels: Vec<_> =
-            dims.batch.iter().map(|pair| own_first(pair).0).chain(rest.concat()).collect();
-        untranspose(b, product, &labels)
-    })
+pub(super) fn dot(b: &mut Builder, dims: &DotDims, visit: &Visit) -> Cotangents {
+    let dy = visit.dy(b);
+    let dy = b.convert(dy, b.ty(visit.x[0]).dtype);
+    // The result has the batch dimensions, then the free ones of each operand in turn.
+    let lhs_free = dims.free_lhs(b.ty(visit.x[0]).rank());
+    let rhs_free = dims.free_rhs(b.ty(visit.x[1]).rank());
+    let lhs = Side {
+        value: visit.x[0],
+        batch: dims.batch.iter().map(|&(lhs, _)| lhs).collect(),
+        contracted: dims.contract.iter().map(|&(lhs, _)| lhs).collect(),
+        free_in_result: dims.batch.len(),
+        free: lhs_free,
+    };
+    let rhs = Side {
+        value: visit.x[1],
+        batch: dims.batch.iter().map(|&(_, rhs)| rhs).collect(),
+        contracted: dims.contract.iter().map(|&(_, rhs)| rhs).collect(),
+        free_in_result: dims.batch.len() + lhs.free.len(),
+        free: rhs_free,
+    };
+    visit.each(|i| if i == 0 { dot_by(b, dy, &lhs, &rhs) } else { dot_by(b, dy, &rhs, &lhs) })
 }
 
-pub(super) fn conv(b: &mut Builder, window: &[WindowDim], step: &Step) -> Cotangents {
-    let (x, kernel, n, dy) = (step.x[0], step.x[1], window.len(), step.dy(b));
+/// One operand of a product, with its dimensions by their part in it.
+struct Side {
+    value: Value,
+    batch: Vec<usize>,
+    contracted: Vec<usize>,
+    free: Vec<usize>,
+    /// Where the free dimensions start in the result.
+    free_in_result: usize,
+}
+
+/// The gradient of `this`: `dy` contracted with `other`, over the latter's free dimensions.
+fn dot_by(b: &mut Builder, dy: Value, this: &Side, other: &Side) -> Value {
+    let mut dims = DotDims {
+        batch: (0..).zip(other.batch.iter().copied()).collect(),
+        contract: (other.free_in_result..).zip(other.free.iter().copied()).collect(),
+    };
+    // What is left of `other` are its contracted dimensions, in its order. Each stands for its
+    // partner in `this`.
+    let mut partners: Vec<_> = other.contracted.iter().zip(&this.contracted).collect();
+    partners.sort_unstable();
+    let contracted: Vec<_> = partners.into_iter().map(|(_, &dim)| dim).collect();
+
+    // The order of the factors decides that of the result's dimensions, which can spare a transpose.
+    let mut factors = [dy, other.value];
+    let mut unbatched = [&this.free[..], &contracted];
+    if contracted.first() < this.free.first() {
+        for (of_dy, of_other) in dims.batch.iter_mut().chain(&mut dims.contract) {
+            std::mem::swap(of_dy, of_other);
+        }
+        factors.reverse();
+        unbatched.reverse();
+    }
+    let dtype = gradient_type(b, this.value);
+    let product = b.op(Op::Dot { dims, dtype }, &factors);
+    untranspose(b, product, &[&this.batch[..], unbatched[0], unbatched[1]].concat())
+}
+
+pub(super) fn conv(b: &mut Builder, window: &[WindowDim], visit: &Visit) -> Cotangents {
+    let x = visit.x[0];
+    let kernel = visit.x[1];
+    let n = window.len();
+    let dy = visit.dy(b);
     let dy = b.convert(dy, b.ty(x).dtype);
-    let (sizes, counts) = (b.shape(x)[1..=n].to_vec(), b.shape(dy)[1..=n].to_vec());
+    let sizes = b.shape(x)[1..=n].to_vec();
+    let counts = b.shape(dy)[1..=n].to_vec();
     let each = |rule: fn(&WindowDim, usize, usize) -> WindowDim| {
         (0..n).map(|d| rule(&window[d], sizes[d], counts[d])).collect()
     };
-    step.each(|i| {
-        let dtype = gradient_type(b, step.x[i]);
+    visit.each(|i| {
+        let dtype = gradient_type(b, visit.x[i]);
         if i == 0 {
             let flipped = b.op(Op::Reverse((0..n).collect()), &[kernel]);
             let flipped = b.move_dim(flipped, n + 2, n + 1);

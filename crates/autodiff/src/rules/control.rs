@@ -3,52 +3,56 @@ use std::sync::Arc;
 use meshloom_ir::{BinaryOp, Builder, Collective, Graph, Op, Phase, Reducer, Value};
 use meshloom_mesh::{Axes, Axis};
 
-use super::Step;
+use super::Visit;
 use crate::Result;
 use crate::tape::{Cotangents, Tape, pullback_graph, spread};
 
 /// Which results have a cotangent, and the operands followed by those cotangents.
-fn seeded(step: &Step) -> (Vec<bool>, Vec<Value>) {
-    let given = step.cotangents.iter().flatten();
+fn seeded(visit: &Visit) -> (Vec<bool>, Vec<Value>) {
+    let given = visit.cotangents.iter().flatten();
     (
-        step.cotangents.iter().map(Option::is_some).collect(),
-        step.x.iter().chain(given).copied().collect(),
+        visit.cotangents.iter().map(Option::is_some).collect(),
+        visit.x.iter().chain(given).copied().collect(),
     )
 }
 
-pub(super) fn case(b: &mut Builder, step: &Step) -> Result<Cotangents> {
-    let (seeded, operands) = seeded(step);
+pub(super) fn case(b: &mut Builder, visit: &Visit) -> Result<Cotangents> {
+    let (seeded, operands) = seeded(visit);
     let back = |branch: &Arc<Graph>| {
-        pullback_graph(branch, &step.wanted[1..], &seeded, &b.origin).map(Arc::new)
+        pullback_graph(branch, &visit.wanted[1..], &seeded, &b.origin).map(Arc::new)
     };
-    let branches = step.node.regions.iter().map(back).collect::<Result<_>>()?;
-    Ok(spread(&step.wanted, &b.try_node(Op::Case, &operands, branches)?))
+    let branches = visit.node.regions.iter().map(back).collect::<Result<_>>()?;
+    Ok(spread(&visit.wanted, &b.try_node(Op::Case, &operands, branches)?))
 }
 
 /// The barrier keeps the second run from merging with the first, or starting before it is needed.
-pub(super) fn remat(b: &mut Builder, step: &Step) -> Result<Cotangents> {
-    let (seeded, operands) = seeded(step);
+pub(super) fn remat(b: &mut Builder, visit: &Visit) -> Result<Cotangents> {
+    let (seeded, operands) = seeded(visit);
     let ready = b.try_node(Op::Barrier, &operands, Vec::new())?;
-    let (x, cotangents) = ready.split_at(step.x.len());
-    let tape = Tape::record(b, &step.node.regions[0], x, &step.wanted, Some(Phase::Recompute))?;
+    let (x, cotangents) = ready.split_at(visit.x.len());
+    let tape = Tape::record(b, &visit.node.regions[0], x, &visit.wanted, Some(Phase::Recompute))?;
     tape.pull_back(b, &spread(&seeded, cotangents))
 }
 
 /// Each device's copy of a replicated result gets an equal share of the cotangent, and the
 /// copies of a replicated operand add theirs up.
-pub(super) fn manual(b: &mut Builder, step: &Step) -> Result<Cotangents> {
-    let Op::Manual { inputs, outputs } = &step.node.op else {
+pub(super) fn manual(b: &mut Builder, visit: &Visit) -> Result<Cotangents> {
+    let Op::Manual { inputs, outputs } = &visit.node.op else {
         unreachable!("the rule is for Manual")
     };
-    let (body, (seeded, operands)) = (&step.node.regions[0], seeded(step));
+    let body = &visit.node.regions[0];
+    let (seeded, operands) = seeded(visit);
     let mut used: Vec<Axis> = inputs.iter().chain(outputs).flat_map(|s| s.split_axes()).collect();
     axes_within(body, &mut used);
     let mut all = Axes::default();
-    used.into_iter().for_each(|axis| all.extend(Axes::from(axis).without(&all).to_vec()));
+    for axis in used {
+        all.extend(Axes::from(axis).without(&all).to_vec());
+    }
     let copies = |split: Vec<Axis>| all.without(&split).sorted();
 
-    let back = pullback_graph(body, &step.wanted, &seeded, &b.origin)?;
-    let (given, wanted) = (chosen(outputs, &seeded), chosen(inputs, &step.wanted));
+    let back = pullback_graph(body, &visit.wanted, &seeded, &b.origin)?;
+    let given = chosen(outputs, &seeded);
+    let wanted = chosen(inputs, &visit.wanted);
     let mut local = Builder::at(b.origin.clone());
     let mut arguments = local.inputs(back.types(back.inputs()));
     for (dy, sharding) in arguments[inputs.len()..].iter_mut().zip(&given) {
@@ -63,7 +67,7 @@ pub(super) fn manual(b: &mut Builder, step: &Step) -> Result<Cotangents> {
         }
     }
     let op = Op::Manual { inputs: [inputs.clone(), given].concat(), outputs: wanted };
-    Ok(spread(&step.wanted, &b.try_node(op, &operands, vec![Arc::new(local.finish(found)?)])?))
+    Ok(spread(&visit.wanted, &b.try_node(op, &operands, vec![Arc::new(local.finish(found)?)])?))
 }
 
 fn chosen<T: Clone>(items: &[T], flags: &[bool]) -> Vec<T> {
@@ -75,7 +79,9 @@ fn axes_within(graph: &Graph, found: &mut Vec<Axis>) {
         if let Op::Collective { axes, .. } | Op::AxisIndex(axes) = &node.op {
             found.extend(axes.iter());
         }
-        node.regions.iter().for_each(|region| axes_within(region, found));
+        for region in node.regions.iter() {
+            axes_within(region, found);
+        }
     }
 }
 
@@ -83,11 +89,11 @@ pub(super) fn collective(
     b: &mut Builder,
     axes: &Axes,
     kind: &Collective,
-    step: &Step,
+    visit: &Visit,
 ) -> Result<Cotangents> {
     let kind = match *kind {
         Collective::AllReduce(Reducer::Sum) => kind.clone(),
-        Collective::AllReduce(_) => return step.no_derivative("an all-reduce that is not a sum"),
+        Collective::AllReduce(_) => return visit.no_derivative("an all-reduce that is not a sum"),
         Collective::AllGather(dim) => Collective::ReduceScatter(dim),
         Collective::ReduceScatter(dim) => Collective::AllGather(dim),
         Collective::AllToAll { split, concat } => {
@@ -98,5 +104,5 @@ pub(super) fn collective(
         }
     };
     let op = Op::Collective { axes: axes.clone(), kind };
-    Ok(step.cotangents.iter().map(|dy| dy.map(|dy| b.op(op.clone(), &[dy]))).collect())
+    Ok(visit.cotangents.iter().map(|dy| dy.map(|dy| b.op(op.clone(), &[dy]))).collect())
 }

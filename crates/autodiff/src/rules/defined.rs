@@ -1,34 +1,34 @@
 use meshloom_ir::{Builder, Call, CustomOp, Error as GraphError, Phase};
 
-use super::Step;
+use super::Visit;
 use crate::Result;
 use crate::expand::differentiated;
 use crate::tape::{Cotangents, Tape};
 
 /// The gradient that an op's definition gives, and else its decomposition's.
-pub(super) fn pull_back(b: &mut Builder, op: &dyn CustomOp, step: &Step) -> Result<Cotangents> {
-    let types = b.types(&step.x);
+pub(super) fn pull_back(b: &mut Builder, op: &dyn CustomOp, visit: &Visit) -> Result<Cotangents> {
+    let types = b.types(&visit.x);
     let refuse = |problem: String| GraphError::Op {
-        place: step.node.origin.source.clone(),
+        place: visit.node.origin.source.clone(),
         op: op.name().into(),
         operands: types.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ").into(),
         problem: format!("its gradient is wrong: {problem}"),
     };
-    let call = Call::new(&step.x, &step.y, &step.cotangents, &step.wanted);
+    let call = Call::new(&visit.x, &visit.y, &visit.cotangents, &visit.wanted);
     let Some(found) = op.gradient(b, &call).map_err(|error| refuse(error.to_string()))? else {
         // The decomposition's inner values were never kept, so it runs again.
         let mut here = Builder::at(b.origin.clone());
         let inputs = here.inputs(types.clone());
         let outputs = here.inline_here(&op.decompose(&types)?, &inputs);
         let body = differentiated(&here.finish(outputs)?)?;
-        let tape = Tape::record(b, &body, &step.x, &step.wanted, Some(Phase::Recompute))?;
-        return tape.pull_back(b, &step.cotangents);
+        let tape = Tape::record(b, &body, &visit.x, &visit.wanted, Some(Phase::Recompute))?;
+        return tape.pull_back(b, &visit.cotangents);
     };
     b.check()?;
     if found.len() != types.len() {
         return Err(refuse(format!("it has {} entries, not {}", found.len(), types.len())).into());
     }
-    for ((cotangent, ty), &wanted) in found.iter().zip(&types).zip(&step.wanted) {
+    for ((cotangent, ty), &wanted) in found.iter().zip(&types).zip(&visit.wanted) {
         if let Some(given) = cotangent.filter(|_| wanted).map(|cotangent| b.ty(cotangent))
             && (given.shape != ty.shape || !given.dtype.is_float())
         {

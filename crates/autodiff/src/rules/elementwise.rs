@@ -3,12 +3,14 @@ use std::f64::consts::FRAC_2_SQRT_PI;
 use meshloom_ir::BinaryOp::{self, Add, Mul, Sub};
 use meshloom_ir::{Builder, Direction, UnaryOp, Value};
 
-use super::Step;
+use super::Visit;
 use crate::tape::Cotangents;
 
-pub(super) fn unary(b: &mut Builder, op: UnaryOp, step: &Step) -> Option<Value> {
+pub(super) fn unary(b: &mut Builder, op: UnaryOp, visit: &Visit) -> Option<Value> {
     use UnaryOp::*;
-    let (x, y, dy) = (step.x[0], step.y[0], step.dy(b));
+    let x = visit.x[0];
+    let y = visit.y[0];
+    let dy = visit.dy(b);
     // Each slope is `factor * base`, or `factor / base` for those that say so.
     let (factor, base, divides) = match op {
         Sign | Floor | Ceil | Round | RoundEven | Not | Popcount | LeadingZeros => return None,
@@ -58,29 +60,35 @@ fn bell(b: &mut Builder, x: Value) -> Value {
     b.unary(UnaryOp::Exp, exponent)
 }
 
-pub(super) fn binary(b: &mut Builder, op: BinaryOp, step: &Step) -> Cotangents {
+pub(super) fn binary(b: &mut Builder, op: BinaryOp, visit: &Visit) -> Cotangents {
     use BinaryOp::*;
-    let (x, y, dy) = (&step.x, step.y[0], step.dy(b));
-    step.each(|i| {
-        let (own, other) = (x[i], x[1 - i]);
-        let falls = i == 1 && matches!(op, Sub | Div | Rem | Atan2);
+    let x = &visit.x;
+    let y = visit.y[0];
+    let dy = visit.dy(b);
+    visit.each(|i| {
+        // The derivative by operand `i` is `slope`, or its negative.
+        let this = x[i];
+        let other = x[1 - i];
+        let is_negated = i == 1 && matches!(op, Sub | Div | Rem | Atan2);
         let slope = match (op, i) {
-            (Add | Sub, _) | (Rem, 0) => return if falls { b.unary(UnaryOp::Neg, dy) } else { dy },
+            (Add | Sub, _) | (Rem, 0) => {
+                return if is_negated { b.unary(UnaryOp::Neg, dy) } else { dy };
+            }
             (Div, 0) => return b.div(dy, other),
             (Mul, _) => other,
-            (Div, _) => b.div(y, own),
+            (Div, _) => b.div(y, this),
             (Rem, _) => {
                 let multiple = b.sub(other, y);
-                b.div(multiple, own)
+                b.div(multiple, this)
             }
             (Atan2, _) => {
-                let squares = [own, other].map(|side| b.mul(side, side));
+                let squares = [this, other].map(|side| b.mul(side, side));
                 let radius = b.add(squares[0], squares[1]);
                 b.div(other, radius)
             }
             (Pow, 0) => {
                 let lower = b.with_scalar(Sub, other, 1);
-                let power = b.binary(Pow, own, lower);
+                let power = b.binary(Pow, this, lower);
                 unless_zero(b, other, other, power)
             }
             (Pow, _) => {
@@ -89,8 +97,8 @@ pub(super) fn binary(b: &mut Builder, op: BinaryOp, step: &Step) -> Cotangents {
             }
             // A tie shares the gradient equally.
             (Max | Min, _) => {
-                let (wins, ties) =
-                    (b.compare(Direction::Eq, own, y), b.compare(Direction::Eq, own, other));
+                let wins = b.compare(Direction::Eq, this, y);
+                let ties = b.compare(Direction::Eq, this, other);
                 let half = b.with_scalar(Mul, dy, 0.5);
                 let share = b.select(ties, half, dy);
                 return b.mask(wins, share, 0);
@@ -100,20 +108,21 @@ pub(super) fn binary(b: &mut Builder, op: BinaryOp, step: &Step) -> Cotangents {
             }
         };
         let dx = b.mul(dy, slope);
-        if falls { b.unary(UnaryOp::Neg, dx) } else { dx }
+        if is_negated { b.unary(UnaryOp::Neg, dx) } else { dx }
     })
 }
 
 /// `left * right`, but 0 where `guard` is, whatever infinities they hold there.
 fn unless_zero(b: &mut Builder, guard: Value, left: Value, right: Value) -> Value {
-    let (product, counts) = (b.mul(left, right), b.compare_scalar(Direction::Ne, guard, 0));
+    let product = b.mul(left, right);
+    let counts = b.compare_scalar(Direction::Ne, guard, 0);
     b.mask(counts, product, 0)
 }
 
-pub(super) fn select(b: &mut Builder, step: &Step) -> Cotangents {
-    let dy = step.dy(b);
+pub(super) fn select(b: &mut Builder, visit: &Visit) -> Cotangents {
+    let dy = visit.dy(b);
     let zero = b.full_like(dy, 0);
-    step.each(
-        |i| if i == 1 { b.select(step.x[0], dy, zero) } else { b.select(step.x[0], zero, dy) },
+    visit.each(
+        |i| if i == 1 { b.select(visit.x[0], dy, zero) } else { b.select(visit.x[0], zero, dy) },
     )
 }

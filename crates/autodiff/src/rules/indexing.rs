@@ -2,26 +2,30 @@ use std::sync::Arc;
 
 use meshloom_ir::{BinaryOp, Builder, DType, Direction, IndexDims, Op, Reducer, Type, Value};
 
-use super::Step;
+use super::Visit;
 use crate::Result;
 use crate::tape::Cotangents;
 
-pub(super) fn dynamic_slice(b: &mut Builder, step: &Step) -> Value {
-    let (dy, zeros) = (step.dy(b), b.full_like(step.x[0], 0));
-    b.dynamic_update(zeros, dy, &step.x[1..])
+pub(super) fn dynamic_slice(b: &mut Builder, visit: &Visit) -> Value {
+    let dy = visit.dy(b);
+    let zeros = b.full_like(visit.x[0], 0);
+    b.dynamic_update(zeros, dy, &visit.x[1..])
 }
 
-pub(super) fn dynamic_update(b: &mut Builder, step: &Step) -> Cotangents {
-    let (dy, start, shape) = (step.dy(b), &step.x[2..], b.shape(step.x[1]).to_vec());
-    let zeros = b.full_like(step.x[1], 0);
-    step.each(|i| {
+pub(super) fn dynamic_update(b: &mut Builder, visit: &Visit) -> Cotangents {
+    let dy = visit.dy(b);
+    let start = &visit.x[2..];
+    let shape = b.shape(visit.x[1]).to_vec();
+    let zeros = b.full_like(visit.x[1], 0);
+    visit.each(|i| {
         if i == 0 { b.dynamic_update(dy, zeros, start) } else { b.dynamic_slice(dy, start, &shape) }
     })
 }
 
-pub(super) fn gather(b: &mut Builder, dims: &IndexDims, step: &Step) -> Value {
-    let (dy, zeros) = (step.dy(b), b.full_like(step.x[0], 0));
-    let indices = clamped(b, dims, step.x[0], &step.x[1..]);
+pub(super) fn gather(b: &mut Builder, dims: &IndexDims, visit: &Visit) -> Value {
+    let dy = visit.dy(b);
+    let zeros = b.full_like(visit.x[0], 0);
+    let indices = clamped(b, dims, visit.x[0], &visit.x[1..]);
     put(b, dims, Some(Reducer::Sum), [zeros, dy], &indices)
 }
 
@@ -29,9 +33,12 @@ pub(super) fn scatter(
     b: &mut Builder,
     dims: &IndexDims,
     combine: Option<Reducer>,
-    step: &Step,
+    visit: &Visit,
 ) -> Result<Cotangents> {
-    let (x, updates, indices, y) = (step.x[0], step.x[1], &step.x[2..], step.y[0]);
+    let x = visit.x[0];
+    let updates = visit.x[1];
+    let indices = &visit.x[2..];
+    let y = visit.y[0];
     let look_up =
         |b: &mut Builder, table| b.op(Op::Gather(dims.clone()), &[&[table], indices].concat());
     let rows = Vec::from_iter(0..b.ty(indices[0]).rank());
@@ -41,7 +48,7 @@ pub(super) fn scatter(
         let in_range = b.broadcast_like(in_range, updates, &rows);
         counts = b.and(counts, in_range);
     }
-    let mut dy = step.dy(b);
+    let mut dy = visit.dy(b);
     let dx = match combine {
         Some(Reducer::Sum) => dy,
         // Of the updates to one place, only the last is seen.
@@ -60,7 +67,8 @@ pub(super) fn scatter(
         }
         // The values that equal the result share its gradient.
         Some(Reducer::Max | Reducer::Min) => {
-            let (result, stays) = (look_up(b, y), b.compare(Direction::Eq, x, y));
+            let result = look_up(b, y);
+            let stays = b.compare(Direction::Eq, x, y);
             let wins = b.compare(Direction::Eq, updates, result);
             counts = b.and(counts, wins);
             let ones = [stays, counts].map(|flag| b.convert(flag, b.ty(x).dtype));
@@ -69,7 +77,7 @@ pub(super) fn scatter(
             b.mask(stays, dy, 0)
         }
         Some(Reducer::Product | Reducer::Region) => {
-            return step.no_derivative("a scatter by a product or a custom function");
+            return visit.no_derivative("a scatter by a product or a custom function");
         }
     };
     let d_updates = look_up(b, dy);
@@ -77,24 +85,25 @@ pub(super) fn scatter(
 }
 
 /// Sorts again with each element's index in tow, to learn where it came from.
-pub(super) fn sort(b: &mut Builder, dim: usize, step: &Step) -> meshloom_ir::Result<Cotangents> {
-    let before = &step.node.regions[0];
+pub(super) fn sort(b: &mut Builder, dim: usize, visit: &Visit) -> meshloom_ir::Result<Cotangents> {
+    let before = &visit.node.regions[0];
     let mut wider = Builder::at(b.origin.clone());
     let pairs = wider.inputs(before.types(before.inputs()));
     wider.inputs([Type::scalar(DType::I32), Type::scalar(DType::I32)]);
     let goes_first = wider.inline(before, &pairs);
-    let shape = b.shape(step.x[0]).to_vec();
-    let operands = [&step.x[..], &[b.iota(&shape, dim)]].concat();
+    let shape = b.shape(visit.x[0]).to_vec();
+    let operands = [&visit.x[..], &[b.iota(&shape, dim)]].concat();
     let sorted = b.try_node(Op::Sort(dim), &operands, vec![Arc::new(wider.finish(goes_first)?)])?;
     let back = |(dy, &x): (&Option<Value>, &Value)| {
-        dy.map(|dy| put_back(b, x, dim, sorted[step.x.len()], dy))
+        dy.map(|dy| put_back(b, x, dim, sorted[visit.x.len()], dy))
     };
-    Ok(step.cotangents.iter().zip(&step.x).map(back).collect())
+    Ok(visit.cotangents.iter().zip(&visit.x).map(back).collect())
 }
 
-pub(super) fn top_k(b: &mut Builder, step: &Step) -> Value {
-    let (dy, last) = (step.dy(b), b.ty(step.x[0]).rank() - 1);
-    put_back(b, step.x[0], last, step.y[1], dy)
+pub(super) fn top_k(b: &mut Builder, visit: &Visit) -> Value {
+    let dy = visit.dy(b);
+    let last = b.ty(visit.x[0]).rank() - 1;
+    put_back(b, visit.x[0], last, visit.y[1], dy)
 }
 
 /// Zeros like `x`, with each of `values` added at its `places` along `dim`.

@@ -14,7 +14,7 @@ use crate::tape::Cotangents;
 use crate::{Error, Result};
 
 /// One node, as the backward sweep meets it. At least one of its results has a cotangent.
-pub(crate) struct Step<'a> {
+pub(crate) struct Visit<'a> {
     pub(crate) node: &'a Node,
     /// The operands and results, in the graph that is being built.
     pub(crate) x: Values,
@@ -24,7 +24,7 @@ pub(crate) struct Step<'a> {
     pub(crate) wanted: Vec<bool>,
 }
 
-impl Step<'_> {
+impl Visit<'_> {
     pub(crate) fn cotangent_or_zero(&self, b: &mut Builder, result: usize) -> Value {
         self.cotangents[result].unwrap_or_else(|| b.full_like(self.y[result], 0))
     }
@@ -44,47 +44,49 @@ impl Step<'_> {
     }
 }
 
-pub(crate) fn pull_back(b: &mut Builder, step: &Step) -> Result<Cotangents> {
-    let op = &step.node.op;
+pub(crate) fn pull_back(b: &mut Builder, visit: &Visit) -> Result<Cotangents> {
+    let op = &visit.node.op;
     let of_first = match op {
         Op::Constant(_) | Op::Iota { .. } | Op::AxisIndex(_) | Op::Compare(_) => None,
         Op::StopGradient => None,
-        Op::Unary(op) => elementwise::unary(b, *op, step),
-        Op::Binary(op) => return Ok(elementwise::binary(b, *op, step)),
-        Op::Select => return Ok(elementwise::select(b, step)),
+        Op::Unary(op) => elementwise::unary(b, *op, visit),
+        Op::Binary(op) => return Ok(elementwise::binary(b, *op, visit)),
+        Op::Select => return Ok(elementwise::select(b, visit)),
         // The sweep converts a cotangent when it is used.
-        Op::Convert(_) | Op::Boundary => step.cotangents[0],
-        Op::Barrier => return Ok(step.cotangents.clone()),
-        Op::Constrain(_) | Op::Reverse(_) => step.cotangents[0].map(|dy| b.op(op.clone(), &[dy])),
+        Op::Convert(_) | Op::Boundary => visit.cotangents[0],
+        Op::Barrier => return Ok(visit.cotangents.clone()),
+        Op::Constrain(_) | Op::Reverse(_) => visit.cotangents[0].map(|dy| b.op(op.clone(), &[dy])),
 
-        Op::Broadcast { dims, .. } => Some(movement::broadcast(b, dims, step)),
-        Op::Reshape(_) => Some(movement::reshape(b, step)),
-        Op::Transpose(order) => step.cotangents[0].map(|dy| movement::untranspose(b, dy, order)),
-        Op::Slice { start, strides, .. } => Some(movement::slice(b, start, strides, step)),
-        Op::Pad(padding) => return Ok(movement::pad(b, padding, step)),
-        Op::Concat(dim) => return Ok(movement::concat(b, *dim, step)),
+        Op::Broadcast { dims, .. } => Some(movement::broadcast(b, dims, visit)),
+        Op::Reshape(_) => Some(movement::reshape(b, visit)),
+        Op::Transpose(order) => visit.cotangents[0].map(|dy| movement::untranspose(b, dy, order)),
+        Op::Slice { start, strides, .. } => Some(movement::slice(b, start, strides, visit)),
+        Op::Pad(padding) => return Ok(movement::pad(b, padding, visit)),
+        Op::Concat(dim) => return Ok(movement::concat(b, *dim, visit)),
 
-        Op::DynamicSlice(_) => Some(indexing::dynamic_slice(b, step)),
-        Op::DynamicUpdate => return Ok(indexing::dynamic_update(b, step)),
-        Op::Gather(dims) => Some(indexing::gather(b, dims, step)),
-        Op::Scatter { dims, combine } => return indexing::scatter(b, dims, *combine, step),
-        Op::Sort(dim) => return Ok(indexing::sort(b, *dim, step)?),
-        Op::TopK(_) => Some(indexing::top_k(b, step)),
+        Op::DynamicSlice(_) => Some(indexing::dynamic_slice(b, visit)),
+        Op::DynamicUpdate => return Ok(indexing::dynamic_update(b, visit)),
+        Op::Gather(dims) => Some(indexing::gather(b, dims, visit)),
+        Op::Scatter { dims, combine } => return indexing::scatter(b, dims, *combine, visit),
+        Op::Sort(dim) => return Ok(indexing::sort(b, *dim, visit)?),
+        Op::TopK(_) => Some(indexing::top_k(b, visit)),
 
-        Op::Dot { dims, .. } => return Ok(contraction::dot(b, dims, step)),
-        Op::Conv { window, .. } => return Ok(contraction::conv(b, window, step)),
-        Op::Reduce { dims, reducer } => Some(reduction::reduce(b, dims, *reducer, step)?),
-        Op::ReduceWindow { window, reducer } => Some(reduction::window(b, window, *reducer, step)?),
+        Op::Dot { dims, .. } => return Ok(contraction::dot(b, dims, visit)),
+        Op::Conv { window, .. } => return Ok(contraction::conv(b, window, visit)),
+        Op::Reduce { dims, reducer } => Some(reduction::reduce(b, dims, *reducer, visit)?),
+        Op::ReduceWindow { window, reducer } => {
+            Some(reduction::window(b, window, *reducer, visit)?)
+        }
 
-        Op::Case => return control::case(b, step),
-        Op::Remat => return control::remat(b, step),
-        Op::Manual { .. } => return control::manual(b, step),
-        Op::Collective { axes, kind } => return control::collective(b, axes, kind, step),
-        Op::Composite(op) => return defined::pull_back(b, &*op.definition(), step),
-        Op::Custom(op) => return defined::pull_back(b, &*op.0, step),
-        Op::While => return step.no_derivative("a loop that does not count up between constants"),
+        Op::Case => return control::case(b, visit),
+        Op::Remat => return control::remat(b, visit),
+        Op::Manual { .. } => return control::manual(b, visit),
+        Op::Collective { axes, kind } => return control::collective(b, axes, kind, visit),
+        Op::Composite(op) => return defined::pull_back(b, &*op.definition(), visit),
+        Op::Custom(op) => return defined::pull_back(b, &*op.0, visit),
+        Op::While => return visit.no_derivative("a loop that does not count up between constants"),
         Op::Bitcast(_) | Op::SelectAndScatter { .. } | Op::Accumulate => {
-            return step.no_derivative(op.name());
+            return visit.no_derivative(op.name());
         }
         Op::Gradient { .. } | Op::Batched { .. } => {
             unreachable!("{} is replaced before the graph around it is differentiated", op.name())

@@ -1,11 +1,12 @@
 use meshloom_ir::{Builder, Op, Padding, Value};
 
-use super::Step;
+use super::Visit;
 use crate::tape::Cotangents;
 
-pub(super) fn broadcast(b: &mut Builder, dims: &[usize], step: &Step) -> Value {
-    let dy = step.dy(b);
-    let (from, to) = (b.shape(step.x[0]).to_vec(), b.shape(dy).to_vec());
+pub(super) fn broadcast(b: &mut Builder, dims: &[usize], visit: &Visit) -> Value {
+    let dy = visit.dy(b);
+    let from = b.shape(visit.x[0]).to_vec();
+    let to = b.shape(dy).to_vec();
     let source = |dim: usize| dims.iter().position(|&d| d == dim).filter(|&i| from[i] == to[dim]);
     let repeated: Vec<_> = (0..to.len()).filter(|&dim| source(dim).is_none()).collect();
     let kept: Vec<_> = (0..to.len()).filter_map(source).collect();
@@ -14,8 +15,9 @@ pub(super) fn broadcast(b: &mut Builder, dims: &[usize], step: &Step) -> Value {
     b.reshape(ordered, &from)
 }
 
-pub(super) fn reshape(b: &mut Builder, step: &Step) -> Value {
-    let (dy, shape) = (step.dy(b), b.shape(step.x[0]).to_vec());
+pub(super) fn reshape(b: &mut Builder, visit: &Visit) -> Value {
+    let dy = visit.dy(b);
+    let shape = b.shape(visit.x[0]).to_vec();
     b.reshape(dy, &shape)
 }
 
@@ -26,22 +28,23 @@ pub(super) fn untranspose(b: &mut Builder, x: Value, labels: &[usize]) -> Value 
     b.transpose(x, &order)
 }
 
-pub(super) fn slice(b: &mut Builder, start: &[usize], strides: &[usize], step: &Step) -> Value {
-    let dy = step.dy(b);
+pub(super) fn slice(b: &mut Builder, start: &[usize], strides: &[usize], visit: &Visit) -> Value {
+    let dy = visit.dy(b);
     let padding = |dim: usize| {
         let spread = Padding { low: start[dim] as i64, high: 0, interior: strides[dim] - 1 };
-        let high = b.shape(step.x[0])[dim] as i64 - spread.padded(b.shape(dy)[dim]) as i64;
+        let high = b.shape(visit.x[0])[dim] as i64 - spread.padded(b.shape(dy)[dim]) as i64;
         Padding { high, ..spread }
     };
     let padding: Vec<_> = (0..start.len()).map(padding).collect();
     b.pad(dy, &padding, 0)
 }
 
-pub(super) fn pad(b: &mut Builder, padding: &[Padding], step: &Step) -> Cotangents {
-    let (dy, shape) = (step.dy(b), b.shape(step.x[0]).to_vec());
-    step.each(|i| {
+pub(super) fn pad(b: &mut Builder, padding: &[Padding], visit: &Visit) -> Cotangents {
+    let dy = visit.dy(b);
+    let shape = b.shape(visit.x[0]).to_vec();
+    visit.each(|i| {
         if i == 1 {
-            let zeros = b.full_like(step.x[0], 0);
+            let zeros = b.full_like(visit.x[0], 0);
             let is_fill = b.pad(zeros, padding, 1);
             let filled = b.mul(dy, is_fill);
             return b.sum(filled, &Vec::from_iter(0..shape.len()));
@@ -72,8 +75,8 @@ fn unpad(b: &mut Builder, padded: Value, padding: &[Padding], shape: &[usize]) -
     b.pad(elements, &cut_off, 0)
 }
 
-pub(super) fn concat(b: &mut Builder, dim: usize, step: &Step) -> Cotangents {
-    let dy = step.dy(b);
-    let sizes: Vec<_> = step.x.iter().map(|&part| b.shape(part)[dim]).collect();
-    step.each(|i| b.narrow(dy, dim, sizes[..i].iter().sum(), sizes[i]))
+pub(super) fn concat(b: &mut Builder, dim: usize, visit: &Visit) -> Cotangents {
+    let dy = visit.dy(b);
+    let sizes: Vec<_> = visit.x.iter().map(|&part| b.shape(part)[dim]).collect();
+    visit.each(|i| b.narrow(dy, dim, sizes[..i].iter().sum(), sizes[i]))
 }

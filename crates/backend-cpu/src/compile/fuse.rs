@@ -6,57 +6,87 @@
 use meshloom_kernels::Routine;
 
 use super::Draft;
-use crate::plan::{Kernel, Step, Store, Task};
+use crate::plan::{Instruction, Kernel, Store, Task};
 use crate::view::View;
 
 /// Loops stop growing here, which bounds their working memory and the time to compile them.
-const MAX_STEPS: usize = 96;
+const MAX_INSTRUCTIONS: usize = 96;
 /// The most loops that compute one value again.
 const MAX_COPIES: usize = 3;
 
 /// Turns `dot + x` into a product that starts from `x`: a bias, a residual or an accumulator.
 pub(super) fn add_into_dots(draft: &mut Draft) {
-    let (readers, mut writers) = (draft.readers(), draft.writers());
-    let mut gone = vec![false; draft.tasks.len()];
+    let readers = draft.readers();
+    let mut writers = draft.writers();
+    let mut is_gone = vec![false; draft.tasks.len()];
     for add in 0..draft.tasks.len() {
         let task = &draft.tasks[add];
-        let adds = task
-            .as_loop()
-            .is_some_and(|body| matches!(body.steps[..], [_, _, Step::Apply(Routine::Add, _)]));
-        let candidate = |side: usize| {
-            let product = &task.reads[side];
-            let &[dot] = &writers[product.slot][..] else { return None };
-            let Task { kernel: Kernel::Dot { limited, .. }, reads, writes } = &draft.tasks[dot]
-            else {
-                return None;
-            };
-            let (c, other) = (&writes[0], &task.reads[1 - side]);
-            let private =
-                readers[c.slot] == [add] && other.slot != c.slot && !draft.slots[c.slot].returned;
-            let fits = private
-                && reads.len() == 2 + usize::from(*limited)
-                && draft.is_whole(c)
-                && draft.is_whole(product);
-            let addend = fits.then(|| other.reshaped(&c.shape))??;
-            (addend.has_dense_rows() && !draft.is_counter(&addend)).then_some((dot, addend))
+        let instructions = task.as_loop().map(|body| &body.instructions[..]);
+        if !matches!(instructions, Some([_, _, Instruction::Apply(Routine::Add, _)])) {
+            continue;
+        }
+        // Of two products, the later one starts from the earlier.
+        let candidates =
+            (0..2).filter_map(|side| absorbing_product(draft, &readers, &writers, add, side));
+        let Some(Absorber { dot, addend }) = candidates.max_by_key(|absorber| absorber.dot) else {
+            continue;
         };
-        let later_dot = || (0..2).filter_map(candidate).max_by_key(|(dot, _)| *dot);
-        let Some((dot, addend)) = adds.then(later_dot).flatten() else { continue };
-        let (sum, waits) = (task.writes[0].slot, writers[addend.slot].last() > Some(&dot));
+        let sum = task.writes[0].slot;
+        let addend_comes_later = writers[addend.slot].last() > Some(&dot);
         draft.tasks[dot].reads.push(addend);
         draft.tasks[dot].writes[0].slot = sum;
-        let (kept, dropped) = if waits { (add, dot) } else { (dot, add) };
-        draft.tasks.swap(dot, kept);
-        gone[dropped] = true;
-        writers[sum] = vec![kept];
+        if addend_comes_later {
+            // The product moves to the addition's place.
+            draft.tasks.swap(dot, add);
+            is_gone[dot] = true;
+            writers[sum] = vec![add];
+        } else {
+            is_gone[add] = true;
+            writers[sum] = vec![dot];
+        }
     }
-    draft.reorder((0..gone.len()).filter(|&index| !gone[index]));
+    draft.reorder((0..is_gone.len()).filter(|&index| !is_gone[index]));
+}
+
+/// A product that can take over an addition.
+struct Absorber {
+    dot: usize,
+    /// The addition's other operand, in the product's shape.
+    addend: View,
+}
+
+/// The product that operand `side` of the task `add` is, if nothing else needs that product.
+fn absorbing_product(
+    draft: &Draft,
+    readers: &[Vec<usize>],
+    writers: &[Vec<usize>],
+    add: usize,
+    side: usize,
+) -> Option<Absorber> {
+    let operands = &draft.tasks[add].reads;
+    let product = &operands[side];
+    let other = &operands[1 - side];
+    let &[dot] = &writers[product.slot][..] else { return None };
+    let Task { kernel: Kernel::Dot { limited, .. }, reads, writes } = &draft.tasks[dot] else {
+        return None;
+    };
+    let result = &writes[0];
+    let is_private = readers[result.slot] == [add]
+        && other.slot != result.slot
+        && !draft.slots[result.slot].returned;
+    let has_addend = reads.len() > 2 + usize::from(*limited);
+    if !is_private || has_addend || !draft.is_whole(result) || !draft.is_whole(product) {
+        return None;
+    }
+    let addend = other.reshaped(&result.shape)?;
+    (addend.has_dense_rows() && !draft.is_counter(&addend)).then_some(Absorber { dot, addend })
 }
 
 /// Moves each elementwise loop into the first loop that reads its result, or into all of them if
 /// that is cheaper than storing it.
 pub(super) fn producers_into_consumers(draft: &mut Draft) {
-    let (readers, writers) = (draft.readers(), draft.writers());
+    let readers = draft.readers();
+    let writers = draft.writers();
     // For each task, the tasks that it is now part of.
     let mut homes: Vec<_> = (0..draft.tasks.len()).map(|index| vec![index]).collect();
     for index in (0..draft.tasks.len()).rev() {
@@ -95,9 +125,9 @@ fn is_cheap(task: &Task) -> bool {
     use Routine::*;
     let mut streams = task.reads.iter().filter(|view| view.varies());
     let first = streams.next();
-    let simple = |step: &Step| !matches!(step, Step::Apply(routine, _) if !matches!(routine, Add | Subtract | Multiply | Negate));
+    let simple = |instruction: &Instruction| !matches!(instruction, Instruction::Apply(routine, _) if !matches!(routine, Add | Subtract | Multiply | Negate));
     streams.all(|view| Some(view) == first)
-        && task.as_loop().is_some_and(|body| body.steps.iter().all(simple))
+        && task.as_loop().is_some_and(|body| body.instructions.iter().all(simple))
 }
 
 fn drop_first_store(task: &mut Task) {
@@ -112,15 +142,13 @@ fn drop_first_store(task: &mut Task) {
 pub(super) fn neighbours(draft: &mut Draft) {
     let mut tasks: Vec<Task> = Vec::new();
     for task in std::mem::take(&mut draft.tasks) {
-        let shares = |last: &&mut Task| {
-            let mut varying = task.reads.iter().filter(|view| view.varies());
-            varying.any(|view| {
-                last.reads.iter().chain(&last.writes).any(|other| other.slot == view.slot)
-            })
-        };
-        match tasks.last_mut().filter(shares).and_then(|last| Some((join(last, &task)?, last))) {
-            Some((joined, last)) => *last = joined,
-            None => tasks.push(task),
+        if let Some(last) = tasks.last_mut()
+            && shares_data(last, &task)
+            && let Some(joined) = join(last, &task)
+        {
+            *last = joined;
+        } else {
+            tasks.push(task);
         }
     }
     for index in 1..tasks.len() {
@@ -132,6 +160,12 @@ pub(super) fn neighbours(draft: &mut Draft) {
         }
     }
     draft.tasks = tasks;
+}
+
+/// Whether `second` streams through a slot that `first` has just had in the cache.
+fn shares_data(first: &Task, second: &Task) -> bool {
+    let mut streams = second.reads.iter().filter(|view| view.varies());
+    streams.any(|view| first.views().any(|other| other.slot == view.slot))
 }
 
 /// `next` as a loop over the rows and columns of the product, if it reads that element by element.
@@ -150,7 +184,10 @@ fn as_epilogue(dot: &Task, next: &Task) -> Option<Task> {
 
 /// The same loop over another shape of as many elements.
 fn reshaped(task: &Task, shape: &[usize]) -> Option<Task> {
-    let body = task.as_loop().filter(|_| task.writes[0].elements() == shape.iter().product())?;
+    let body = task.as_loop()?;
+    if task.writes[0].elements() != shape.iter().product() {
+        return None;
+    }
     let all = |views: &[View]| views.iter().map(|view| view.reshaped(shape)).collect::<Option<_>>();
     Some(Task {
         reads: all(&task.reads)?,
@@ -170,16 +207,17 @@ fn join(first: &Task, second: &Task) -> Option<Task> {
     };
     let rewrites =
         second.writes.iter().any(|view| writes.iter().any(|other| other.slot == view.slot));
-    if rewrites || body.steps.len() + later.steps.len() > MAX_STEPS {
+    if rewrites || body.instructions.len() + later.instructions.len() > MAX_INSTRUCTIONS {
         return None;
     }
-    let mut values = Vec::with_capacity(later.steps.len());
-    for step in &later.steps {
-        let step = match step {
-            Step::Load(read) => {
+    let mut values = Vec::with_capacity(later.instructions.len());
+    for instruction in &later.instructions {
+        let instruction = match instruction {
+            Instruction::Load(read) => {
                 let view = &second.reads[*read];
                 if let Some(write) = writes.iter().position(|written| written.slot == view.slot) {
-                    let (store, written) = (body.stores[write], &writes[write]);
+                    let store = body.stores[write];
+                    let written = &writes[write];
                     let same_words = written.dtype == view.dtype || view.dtype.bytes() == 4;
                     if store.reducer.is_some() || !written.same_layout(view) || !same_words {
                         return None;
@@ -187,14 +225,14 @@ fn join(first: &Task, second: &Task) -> Option<Task> {
                     values.push(store.value);
                     continue;
                 }
-                Step::Load(intern(&mut reads, view.clone()))
+                Instruction::Load(intern(&mut reads, view.clone()))
             }
-            Step::Word(word) => Step::Word(*word),
-            Step::Apply(routine, operands) => {
-                Step::Apply(*routine, operands.iter().map(|&x| values[x]).collect())
+            Instruction::Word(word) => Instruction::Word(*word),
+            Instruction::Apply(routine, operands) => {
+                Instruction::Apply(*routine, operands.iter().map(|&x| values[x]).collect())
             }
         };
-        values.push(intern(&mut body.steps, step));
+        values.push(intern(&mut body.instructions, instruction));
     }
     body.stores
         .extend(later.stores.iter().map(|store| Store { value: values[store.value], ..*store }));

@@ -36,7 +36,8 @@ pub(super) fn assign(draft: Draft) -> Result<Plan> {
         if let Some(Place::Block(block)) = places[head] {
             return block;
         }
-        let (start, bytes) = (lives[head].start, draft.slots[head].bytes);
+        let start = lives[head].start;
+        let bytes = draft.slots[head].bytes;
         let vacant = |&argument: &Slot| {
             let storage = &draft.slots[argument];
             storage.is_reusable() && storage.bytes == bytes && lives[argument].end < start
@@ -106,7 +107,9 @@ fn lives(draft: &Draft, moments: &[usize]) -> Vec<Life> {
             lives[view.slot] = Life { start: lives[view.slot].start.min(now), end: now };
         }
     }
-    draft.outputs.iter().for_each(|&slot| lives[slot].end = usize::MAX);
+    for &slot in draft.outputs.iter() {
+        lives[slot].end = usize::MAX;
+    }
     lives
 }
 

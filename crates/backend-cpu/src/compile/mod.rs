@@ -95,13 +95,16 @@ impl Draft {
     /// Drops the loops whose results nothing reads, such as masks that a product has taken over.
     fn drop_unread(&mut self) {
         let mut wanted: Vec<_> = self.slots.iter().map(|storage| storage.returned).collect();
-        let is_wanted = |&index: &usize| {
-            let task = &self.tasks[index];
-            let keep = task.as_loop().is_none() || wanted[task.writes[0].slot];
-            task.reads.iter().for_each(|view| wanted[view.slot] |= keep);
-            keep
-        };
-        let kept: Vec<_> = (0..self.tasks.len()).rev().filter(is_wanted).collect();
+        let mut kept = Vec::new();
+        for (index, task) in self.tasks.iter().enumerate().rev() {
+            if task.as_loop().is_some() && !wanted[task.writes[0].slot] {
+                continue;
+            }
+            for view in &task.reads {
+                wanted[view.slot] = true;
+            }
+            kept.push(index);
+        }
         self.reorder(kept.into_iter().rev());
     }
 
@@ -124,14 +127,15 @@ mod tests {
     fn step(norm_of_a_slice: bool) -> Plan {
         let mut b = Builder::new();
         let weights = b.inputs(vec![Type::new(DType::F32, [64, 64]); 12]);
-        let (mut x, start) =
-            (b.input(Type::new(DType::F32, [8, 64])), b.input(Type::scalar(DType::I32)));
+        let mut x = b.input(Type::new(DType::F32, [8, 64]));
+        let start = b.input(Type::scalar(DType::I32));
         let mut gradients = Vec::new();
         for &weight in &weights {
             gradients.push(b.dot(x, x, &[], &[(0, 0)]));
             x = b.dot(x, weight, &[], &[(1, 1)]);
         }
-        let (mut updated, mut norms) = (Vec::new(), vec![x]);
+        let mut updated = Vec::new();
+        let mut norms = vec![x];
         for (&weight, gradient) in weights.iter().zip(gradients) {
             let square = b.mul(gradient, gradient);
             let share = if norm_of_a_slice {

@@ -1,156 +1,203 @@
-//! Orders tasks to keep memory low.
+//! Orders tasks to keep memory low, by greedy list scheduling.
 //!
-//! Tasks run in the graph's order, except that one which frees as much as it allocates runs as
-//! soon as it can. So a weight is updated right after its last use, and its gradient is freed,
-//! while gathers and recomputation stay where the partitioner put them.
+//! Tasks run in the graph's order, except that one which frees as much as it allocates is hoisted:
+//! it runs as soon as its operands are ready. A training step lists all gradients and then all
+//! updates, so every gradient would be live at once:
+//!
+//! ```text
+//! graph      grad2 grad1 grad0 update2 update1 update0
+//! schedule   grad2 update2 grad1 update1 grad0 update0
+//! ```
+//!
+//! An update overwrites its weight and frees its gradient, so it is hoisted. Gathers and
+//! recomputation allocate, so they stay where the partitioner put them.
 
 use smallvec::SmallVec;
 
 use super::Draft;
-use crate::plan::Kernel;
+use crate::plan::{Kernel, Task};
 use crate::view::{Slot, View};
 
-/// Results this small count as free.
-const SLACK_BYTES: usize = 1024;
+/// Results this small, such as a gradient's norm, count as taking no memory.
+const NEGLIGIBLE_BYTES: usize = 1024;
 
 pub(super) fn schedule(draft: &mut Draft) {
     let order = Scheduler::new(draft).run();
-    draft.reorder(order);
+    draft.reorder(order.into_iter().map(|task| task.0));
+}
+
+/// A task's place in the graph's order.
+#[derive(Clone, Copy, PartialEq)]
+struct TaskId(usize);
+
+#[derive(Clone, Default)]
+struct TaskState {
+    /// The tasks that wait for it, once for each view by which they do.
+    successors: Vec<TaskId>,
+    /// How many of its own such waits are open.
+    unmet_dependencies: usize,
+    is_scheduled: bool,
+}
+
+struct SlotState {
+    readers: Vec<TaskId>,
+    unscheduled_readers: usize,
+    /// Whether a write adds nothing to the memory in use for long: the slot has been written
+    /// before, or is [transient](transient_slots).
+    is_paid_for: bool,
 }
 
 struct Scheduler<'a> {
     draft: &'a Draft,
-    readers: Vec<Vec<usize>>,
-    /// For each slot, how many of its readers have yet to run.
-    unread: Vec<usize>,
-    /// For each slot, whether writing it takes no more memory for long.
-    is_free: Vec<bool>,
-    /// For each task, the tasks that wait for it, and how many it still waits for.
-    followers: Vec<Vec<usize>>,
-    waiting: Vec<usize>,
-    done: Vec<bool>,
-    order: Vec<usize>,
-    /// Groups of tasks to consider for running early, the latest group first.
-    candidates: Vec<Vec<usize>>,
+    tasks: Vec<TaskState>,
+    slots: Vec<SlotState>,
+    order: Vec<TaskId>,
+    /// Tasks that may have become worth hoisting, in a group for each task that was scheduled. As a
+    /// stack, it follows one chain to its end before the next.
+    worklist: Vec<Vec<TaskId>>,
 }
 
 impl<'a> Scheduler<'a> {
     fn new(draft: &'a Draft) -> Self {
-        let count = draft.tasks.len();
-        let (mut followers, mut waiting) = (vec![Vec::new(); count], vec![0; count]);
-        let mut last_writers: Vec<Option<usize>> = vec![None; draft.slots.len()];
+        let mut tasks = vec![TaskState::default(); draft.tasks.len()];
+        let mut last_writers: Vec<Option<TaskId>> = vec![None; draft.slots.len()];
         for (index, task) in draft.tasks.iter().enumerate() {
-            for writer in
-                task.reads.iter().chain(&task.writes).filter_map(|view| last_writers[view.slot])
-            {
-                followers[writer].push(index);
-                waiting[index] += 1;
+            // The tasks that write parts of one slot keep their order too.
+            for writer in task.views().filter_map(|view| last_writers[view.slot]) {
+                tasks[writer.0].successors.push(TaskId(index));
+                tasks[index].unmet_dependencies += 1;
             }
-            task.writes.iter().for_each(|view| last_writers[view.slot] = Some(index));
+            for view in &task.writes {
+                last_writers[view.slot] = Some(TaskId(index));
+            }
         }
         let readers = draft.readers();
-        Self {
-            draft,
-            unread: readers.iter().map(Vec::len).collect(),
-            is_free: fleeting(draft, &readers),
-            readers,
-            followers,
-            waiting,
-            done: vec![false; count],
-            order: Vec::with_capacity(count),
-            candidates: vec![(0..count).collect()],
+        let transient = transient_slots(draft, &readers);
+        let mut slots = Vec::new();
+        for (readers, is_paid_for) in readers.into_iter().zip(transient) {
+            let readers: Vec<_> = readers.into_iter().map(TaskId).collect();
+            slots.push(SlotState { unscheduled_readers: readers.len(), readers, is_paid_for });
         }
+        let all = (0..tasks.len()).map(TaskId).collect();
+        Self { draft, tasks, slots, order: Vec::new(), worklist: vec![all] }
     }
 
-    fn run(mut self) -> Vec<usize> {
-        for next in 0..self.done.len() {
-            while let Some(mut group) = self.candidates.pop() {
-                // Loops go first, so that they end up next to what they can be fused with.
-                group.sort_by_key(|&task| self.draft.tasks[task].as_loop().is_none());
-                for task in group {
-                    if self.is_ready(task) && self.pays_for_itself(task) {
-                        self.start(task);
-                    }
-                }
-            }
-            if !self.done[next] {
-                self.start(next);
+    fn run(mut self) -> Vec<TaskId> {
+        for next in (0..self.tasks.len()).map(TaskId) {
+            self.hoist_what_pays();
+            if !self.tasks[next.0].is_scheduled {
+                self.schedule_with_rivals(next);
             }
         }
         self.order
     }
 
-    fn is_ready(&self, task: usize) -> bool {
-        !self.done[task] && self.waiting[task] == 0
-    }
-
-    fn pays_for_itself(&self, index: usize) -> bool {
-        let (task, slots) = (&self.draft.tasks[index], &self.draft.slots);
-        let bytes = |slot: Slot| slots[slot].bytes;
-        let freed = distinct(&task.reads)
-            .filter(|&slot| self.unread[slot] == 1 && slots[slot].is_reusable());
-        let taken = distinct(&task.writes).filter(|&slot| !self.is_free[slot]);
-        taken.map(bytes).sum::<usize>() <= freed.map(bytes).sum::<usize>() + SLACK_BYTES
-            && self.rivals(index).next().is_none()
-    }
-
-    /// The tasks that have yet to read an argument that `task` is meant to overwrite.
-    fn rivals(&self, task: usize) -> impl Iterator<Item = usize> {
-        let writes = self.draft.tasks[task].writes.iter();
-        let replaced = writes.filter_map(|view| self.draft.slots[view.slot].replaces);
-        let readers = replaced.flat_map(|slot| self.readers[slot].iter().copied());
-        readers.filter(move |&other| other != task && !self.done[other])
-    }
-
-    /// Runs a task. Before a weight's gradient it runs the weight's other readers, so that the
-    /// update can follow at once.
-    fn start(&mut self, task: usize) {
-        if matches!(self.draft.tasks[task].kernel, Kernel::Dot { .. }) {
-            let users = self.followers[task].iter().chain([&task]);
-            let rivals: Vec<_> = users.flat_map(|&user| self.rivals(user)).collect();
-            for rival in rivals {
-                if rival != task && self.is_ready(rival) {
-                    self.emit(rival);
+    fn hoist_what_pays(&mut self) {
+        while let Some(mut candidates) = self.worklist.pop() {
+            // Loops go first, so that they end up next to what they can be fused with.
+            candidates.sort_by_key(|&id| self.task(id).as_loop().is_none());
+            for id in candidates {
+                // Overwriting a weight too early would force a copy of it.
+                if self.is_ready(id) && self.frees_enough(id) && self.rivals(id).next().is_none() {
+                    self.schedule_with_rivals(id);
                 }
             }
         }
-        self.emit(task);
     }
 
-    fn emit(&mut self, index: usize) {
-        let task = &self.draft.tasks[index];
-        self.done[index] = true;
-        self.order.push(index);
-        task.writes.iter().for_each(|view| self.is_free[view.slot] = true);
-        let mut group = self.followers[index].clone();
-        group.iter().for_each(|&follower| self.waiting[follower] -= 1);
-        for slot in distinct(&task.reads) {
-            self.unread[slot] -= 1;
-            if self.unread[slot] == 1 {
-                group.extend(&self.readers[slot]);
+    fn task(&self, id: TaskId) -> &'a Task {
+        &self.draft.tasks[id.0]
+    }
+
+    fn is_ready(&self, id: TaskId) -> bool {
+        let state = &self.tasks[id.0];
+        !state.is_scheduled && state.unmet_dependencies == 0
+    }
+
+    /// Whether a task frees as much memory as it allocates.
+    fn frees_enough(&self, id: TaskId) -> bool {
+        let storage = &self.draft.slots;
+        let mut freed = 0;
+        for slot in distinct_slots(&self.task(id).reads) {
+            if self.slots[slot].unscheduled_readers == 1 && storage[slot].is_reusable() {
+                freed += storage[slot].bytes;
             }
         }
-        self.candidates.push(group);
+        let mut allocated = 0;
+        for slot in distinct_slots(&self.task(id).writes) {
+            if !self.slots[slot].is_paid_for {
+                allocated += storage[slot].bytes;
+            }
+        }
+        allocated <= freed + NEGLIGIBLE_BYTES
+    }
+
+    /// The other tasks that have yet to read an argument which this one is meant to overwrite.
+    fn rivals(&self, id: TaskId) -> impl Iterator<Item = TaskId> {
+        let replaced =
+            self.task(id).writes.iter().filter_map(|view| self.draft.slots[view.slot].replaces);
+        let readers = replaced.flat_map(|argument| self.slots[argument].readers.iter().copied());
+        readers.filter(move |&reader| reader != id && !self.tasks[reader.0].is_scheduled)
+    }
+
+    /// Schedules a task. A product may be a weight's gradient, so the weight's other readers go before
+    /// it. The update can then follow at once, as the product's epilogue.
+    fn schedule_with_rivals(&mut self, id: TaskId) {
+        if matches!(self.task(id).kernel, Kernel::Dot { .. }) {
+            let updates = self.tasks[id.0].successors.iter().chain([&id]);
+            let rivals: Vec<_> = updates.flat_map(|&update| self.rivals(update)).collect();
+            for rival in rivals {
+                if rival != id && self.is_ready(rival) {
+                    self.append(rival);
+                }
+            }
+        }
+        self.append(id);
+    }
+
+    /// Puts a task next in the order, and notes the tasks that may pay now.
+    fn append(&mut self, id: TaskId) {
+        self.tasks[id.0].is_scheduled = true;
+        self.order.push(id);
+        for view in &self.task(id).writes {
+            self.slots[view.slot].is_paid_for = true;
+        }
+        let mut candidates = self.tasks[id.0].successors.clone();
+        for successor in &candidates {
+            self.tasks[successor.0].unmet_dependencies -= 1;
+        }
+        for slot in distinct_slots(&self.task(id).reads) {
+            let slot = &mut self.slots[slot];
+            slot.unscheduled_readers -= 1;
+            // The one reader that is left would free the slot.
+            if slot.unscheduled_readers == 1 {
+                candidates.extend(&slot.readers);
+            }
+        }
+        self.worklist.push(candidates);
     }
 }
 
 /// For each slot, whether it is only on its way to small results, which need nothing else that is
-/// large. Such a slot is gone again right after it is written.
-fn fleeting(draft: &Draft, readers: &[Vec<usize>]) -> Vec<bool> {
-    let is_small = |slot: Slot| draft.slots[slot].bytes <= SLACK_BYTES;
-    let mut fleeting = vec![false; draft.slots.len()];
-    for slot in draft.tasks.iter().rev().flat_map(|task| &task.writes).map(|view| view.slot) {
-        let consumes = |&reader: &usize| {
-            let task = &draft.tasks[reader];
-            task.reads.iter().all(|view| view.slot == slot || is_small(view.slot))
-                && task.writes.iter().all(|view| fleeting[view.slot] || is_small(view.slot))
-        };
-        fleeting[slot] = !draft.slots[slot].returned && readers[slot].iter().all(consumes);
+/// large. Such a slot, like the squares that are summed to a norm, is gone right after it is written.
+fn transient_slots(draft: &Draft, readers: &[Vec<usize>]) -> Vec<bool> {
+    let is_small = |slot: Slot| draft.slots[slot].bytes <= NEGLIGIBLE_BYTES;
+    let mut transient = vec![false; draft.slots.len()];
+    // Backwards, so that a slot's readers have been judged before it is.
+    for task in draft.tasks.iter().rev() {
+        for slot in task.writes.iter().map(|view| view.slot) {
+            let finishes_it = |&reader: &usize| {
+                let Task { reads, writes, .. } = &draft.tasks[reader];
+                reads.iter().all(|view| view.slot == slot || is_small(view.slot))
+                    && writes.iter().all(|view| transient[view.slot] || is_small(view.slot))
+            };
+            transient[slot] = !draft.slots[slot].returned && readers[slot].iter().all(finishes_it);
+        }
     }
-    fleeting
+    transient
 }
 
-fn distinct(views: &[View]) -> impl Iterator<Item = Slot> + use<> {
+fn distinct_slots(views: &[View]) -> impl Iterator<Item = Slot> + use<> {
     let mut slots: SmallVec<[Slot; 8]> = views.iter().map(|view| view.slot).collect();
     slots.sort_unstable();
     slots.dedup();

@@ -2,7 +2,7 @@
 
 use meshloom_kernels::Routine;
 
-use crate::plan::{Kernel, Loop, Plan, Step, TILE};
+use crate::plan::{Instruction, Kernel, Loop, Plan, TILE};
 use crate::view::{View, coalesce};
 
 /// The columns of a tile whose operands disagree on which dimension is contiguous.
@@ -37,31 +37,40 @@ fn order_dims(views: &mut [View]) -> usize {
         }
     }
     let last = views[0].rank() - 1;
-    let (shape, strided) =
-        (views[0].shape.clone(), views.iter().filter(|view| view.strides[last].abs() > 1));
-    let transposed =
-        strided.filter_map(|view| view.strides.iter().position(|&stride| stride == 1)).next();
-    // A plane that is much smaller than a tile takes a longer dimension for its rows.
-    let longest = || {
-        (0..last).max_by_key(|&dim| shape[dim]).filter(|_| shape[last - 1] * shape[last] < TILE / 2)
+    let shape = views[0].shape.clone();
+    // A view that is strided along the columns is read well if its contiguous dimension is the rows.
+    let mut strided = views.iter().filter(|view| view.strides[last].abs() > 1);
+    let transposed = strided.find_map(|view| view.strides.iter().position(|&stride| stride == 1));
+    let rows = match transposed {
+        Some(contiguous) => contiguous,
+        // A plane that is much smaller than a tile takes a longer dimension for its rows.
+        None if shape[last - 1] * shape[last] < TILE / 2 => {
+            (0..last).max_by_key(|&dim| shape[dim]).expect("a loop has two dimensions")
+        }
+        None => last - 1,
     };
-    let rows = transposed.or_else(longest).unwrap_or(last - 1);
     let order: Vec<_> = (0..last).filter(|&dim| dim != rows).chain([rows, last]).collect();
-    views.iter_mut().for_each(|view| *view = view.permuted(&order));
+    for view in views.iter_mut() {
+        *view = view.permuted(&order);
+    }
     if transposed.is_some() { TRANSPOSING_COLS.max(TILE / shape[rows]) } else { TILE }
 }
 
 /// Lets sums and differences compute the products that only they use, which saves passes over the
 /// tile.
 fn absorb_products(body: &mut Loop) {
-    let mut uses = vec![0; body.steps.len()];
-    let operands = body.steps.iter().flat_map(Step::operands).copied();
-    operands.chain(body.stores.iter().map(|store| store.value)).for_each(|value| uses[value] += 1);
-    for index in 0..body.steps.len() {
-        let Step::Apply(routine, operands) = &body.steps[index] else { continue };
+    let mut uses = vec![0; body.instructions.len()];
+    let operands = body.instructions.iter().flat_map(Instruction::operands).copied();
+    for value in operands.chain(body.stores.iter().map(|store| store.value)) {
+        uses[value] += 1;
+    }
+    for index in 0..body.instructions.len() {
+        let Instruction::Apply(routine, operands) = &body.instructions[index] else { continue };
         let &[left, right] = &operands[..] else { continue };
-        let factors = |value: usize| match &body.steps[value] {
-            Step::Apply(Routine::Multiply, factors) if uses[value] == 1 => Some(&factors[..]),
+        let factors = |value: usize| match &body.instructions[value] {
+            Instruction::Apply(Routine::Multiply, factors) if uses[value] == 1 => {
+                Some(&factors[..])
+            }
             _ => None,
         };
         let (routine, operands, absorbed) = match (routine, factors(left), factors(right)) {
@@ -82,9 +91,11 @@ fn absorb_products(body: &mut Loop) {
             }
             _ => continue,
         };
-        body.steps[index] = Step::Apply(routine, operands.into());
+        body.instructions[index] = Instruction::Apply(routine, operands.into());
         // A constant that nothing reads costs nothing, and keeps the other values' numbers.
-        absorbed.into_iter().for_each(|value| body.steps[value] = Step::Word(0));
+        for value in absorbed {
+            body.instructions[value] = Instruction::Word(0);
+        }
     }
 }
 
@@ -92,18 +103,22 @@ fn assign_registers(body: &mut Loop) {
     // A loaded tile may still be in its operand's memory, which another store may overwrite.
     if body.stores.len() > 1 {
         for store in &mut body.stores {
-            if matches!(body.steps[store.value], Step::Load(_)) {
-                body.steps.push(Step::Apply(Routine::Copy, [store.value][..].into()));
-                store.value = body.steps.len() - 1;
+            if matches!(body.instructions[store.value], Instruction::Load(_)) {
+                body.instructions.push(Instruction::Apply(Routine::Copy, [store.value][..].into()));
+                store.value = body.instructions.len() - 1;
             }
         }
     }
-    let mut last_uses: Vec<_> = (0..body.steps.len()).collect();
-    for (index, step) in body.steps.iter().enumerate() {
-        step.operands().iter().for_each(|&value| last_uses[value] = index);
+    let mut last_uses: Vec<_> = (0..body.instructions.len()).collect();
+    for (index, instruction) in body.instructions.iter().enumerate() {
+        for &value in instruction.operands().iter() {
+            last_uses[value] = index;
+        }
     }
-    body.stores.iter().for_each(|store| last_uses[store.value] = usize::MAX);
-    // For each register, the last step that needs what it holds.
+    for store in body.stores.iter() {
+        last_uses[store.value] = usize::MAX;
+    }
+    // For each register, the last instruction that needs what it holds.
     let mut busy_until: Vec<usize> = Vec::new();
     for (index, last_use) in last_uses.into_iter().enumerate() {
         let register =

@@ -11,7 +11,7 @@ use meshloom_kernels::{
 };
 
 use super::dot::matrix;
-use super::{Address, Frame, Team};
+use super::{Address, DeviceThreads, Frame};
 use crate::plan::Task;
 use crate::pool::Pool;
 use crate::view::View;
@@ -19,13 +19,18 @@ use crate::view::View;
 /// A score costs about as much as this many elements of a simple loop.
 const ELEMENTS_PER_SCORE: usize = 4;
 
-pub(super) fn forward(team: &mut Team<'_>, frame: Frame<'_>, task: &Task, op: &Attention) {
+pub(super) fn forward(
+    threads: &mut DeviceThreads<'_>,
+    frame: Frame<'_>,
+    task: &Task,
+    op: &Attention,
+) {
     let [out, lse] = &task.writes[..] else { unreachable!("attention has two results") };
     let inputs = Inputs::new(frame, op, task);
-    let isa = team.isa;
+    let isa = threads.isa;
     let out = query_heads(out);
     let lse = statistics(lse);
-    team.share(inputs.key_heads(), inputs.cost_of_key_head(), |_, key_heads| {
+    threads.share(inputs.key_heads(), inputs.cost_of_key_head(), |_, key_heads| {
         for key_head in key_heads {
             let mut heads = inputs.heads_of(key_head).map(|head| {
                 let mut forward = ForwardHead::from(Queries {
@@ -42,7 +47,7 @@ pub(super) fn forward(team: &mut Team<'_>, frame: Frame<'_>, task: &Task, op: &A
 }
 
 pub(super) fn backward(
-    team: &mut Team<'_>,
+    threads: &mut DeviceThreads<'_>,
     pool: &Arc<Pool>,
     frame: Frame<'_>,
     task: &Task,
@@ -52,7 +57,7 @@ pub(super) fn backward(
         unreachable!("attention has three gradients")
     };
     let inputs = Inputs::new(frame, &op.attention, task);
-    let isa = team.isa;
+    let isa = threads.isa;
     let outcome = AttentionGradient::outcome(&task.reads);
     let [out, d_out, d_queries] = [outcome.out, outcome.d_out, d_queries].map(query_heads);
     let [lse, d_lse] = [outcome.lse, outcome.d_lse].map(statistics);
@@ -61,7 +66,7 @@ pub(super) fn backward(
     // Heads that share a bias add to the same gradient, so each thread sums in a copy of its own.
     let mut bias_sums = Vec::new();
     if let [d_bias] = d_bias {
-        for _ in 0..team.parts(inputs.key_heads(), inputs.cost_of_key_head()) {
+        for _ in 0..threads.parts(inputs.key_heads(), inputs.cost_of_key_head()) {
             let mut sum = pool.take(d_bias.bytes())?;
             sum.bytes_mut().fill(0);
             bias_sums.push(sum);
@@ -69,7 +74,7 @@ pub(super) fn backward(
     }
     let bias_heads = d_bias.first().map(|d_bias| inputs.for_each_head(d_bias, d_bias.shape[3]));
 
-    team.share(inputs.key_heads(), inputs.cost_of_key_head(), |thread, key_heads| {
+    threads.share(inputs.key_heads(), inputs.cost_of_key_head(), |thread, key_heads| {
         for key_head in key_heads {
             let mut heads = inputs.heads_of(key_head).map(|head| {
                 let mut backward = BackwardHead::from(QueryGradients {

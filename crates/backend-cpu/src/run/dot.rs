@@ -8,7 +8,7 @@ use meshloom_kernels::{Addend, Gemm, Matrix, MatrixMut};
 use smallvec::SmallVec;
 
 use super::loops::Totals;
-use super::{Frame, Team};
+use super::{DeviceThreads, Frame};
 use crate::plan::Task;
 use crate::view::View;
 
@@ -18,13 +18,14 @@ const UNIT: usize = 16;
 const PRODUCTS_PER_ELEMENT: usize = 16;
 
 pub(super) fn run(
-    team: &mut Team<'_>,
+    threads: &mut DeviceThreads<'_>,
     frame: Frame<'_>,
     task: &Task,
     limited: bool,
     epilogue: Option<&Task>,
 ) -> Result<()> {
-    let (isa, c) = (team.isa, &task.writes[0]);
+    let isa = threads.isa;
+    let c = &task.writes[0];
     let [ref batch @ .., m, n] = c.shape[..] else {
         unreachable!("products have rows and columns")
     };
@@ -78,15 +79,15 @@ pub(super) fn run(
 
     let cost = |products: usize| products.saturating_mul(depth).div_ceil(PRODUCTS_PER_ELEMENT);
     let units = |units: Range<usize>, size: usize| units.start * UNIT..size.min(units.end * UNIT);
-    if batch.is_multiple_of(team.threads) || batch >= 4 * team.threads {
-        team.share(batch, cost(m * n), |part, items| multiply(part, items, 0..m, 0..n));
+    if batch.is_multiple_of(threads.count) || batch >= 4 * threads.count {
+        threads.share(batch, cost(m * n), |part, items| multiply(part, items, 0..m, 0..n));
     } else if m > 2 * n {
-        team.share(m.div_ceil(UNIT), cost(batch * UNIT * n), |part, own| {
-            multiply(part, 0..batch, units(own, m), 0..n)
+        threads.share(m.div_ceil(UNIT), cost(batch * UNIT * n), |part, share| {
+            multiply(part, 0..batch, units(share, m), 0..n)
         });
     } else {
-        team.share(n.div_ceil(UNIT), cost(batch * UNIT * m), |part, own| {
-            multiply(part, 0..batch, 0..m, units(own, n))
+        threads.share(n.div_ceil(UNIT), cost(batch * UNIT * m), |part, share| {
+            multiply(part, 0..batch, 0..m, units(share, n))
         });
     }
     if let Some((task, body)) = epilogue {

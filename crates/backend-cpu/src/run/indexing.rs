@@ -3,7 +3,7 @@
 use meshloom_ir::IndexDims;
 
 use super::strided::Walk;
-use super::{Address, Frame, Team};
+use super::{Address, DeviceThreads, Frame};
 use crate::plan::Task;
 use crate::view::View;
 
@@ -27,11 +27,16 @@ fn block(frame: Frame<'_>, whole: &View, starts: &[View], shape: &[usize]) -> Vi
     })
 }
 
-pub(super) fn gather(team: &mut Team<'_>, frame: Frame<'_>, task: &Task, dims: &IndexDims) {
+pub(super) fn gather(
+    threads: &mut DeviceThreads<'_>,
+    frame: Frame<'_>,
+    task: &Task,
+    dims: &IndexDims,
+) {
     let lookup = Lookup::new(frame, &task.reads[0], &task.writes[0], &task.reads[1..], dims);
     let walk = Walk::new(&lookup.slice, &lookup.entry);
-    team.share(lookup.batches.elements(), lookup.entry.elements(), |_, own| {
-        for at in own {
+    threads.share(lookup.batches.elements(), lookup.entry.elements(), |_, entries| {
+        for at in entries {
             walk.copy(lookup.slice_at(at).0, lookup.entry_at(at));
         }
     });
@@ -68,7 +73,7 @@ impl<'a> Lookup<'a> {
         indices: &[View],
         dims: &IndexDims,
     ) -> Self {
-        let (own, paired): (Vec<_>, Vec<_>) = dims.batch.iter().copied().unzip();
+        let (of_table, of_indices): (Vec<_>, Vec<_>) = dims.batch.iter().copied().unzip();
         let slice = table.permuted(&dims.rest(table.rank()));
         Self {
             frame,
@@ -77,7 +82,7 @@ impl<'a> Lookup<'a> {
                 .zip(&dims.indexed)
                 .map(|(view, &dim)| (frame.read(view), table.dim(dim)))
                 .collect(),
-            batches: table.permuted(&own).broadcast(&indices[0].shape, &paired),
+            batches: table.permuted(&of_table).broadcast(&indices[0].shape, &of_indices),
             entry: View { offset: list.offset, ..View::dense(list.slot, list.dtype, &slice.shape) },
             slice,
         }
@@ -85,7 +90,8 @@ impl<'a> Lookup<'a> {
 
     /// The slice for the clamped indices at position `at`, and whether they were in range.
     fn slice_at(&self, at: usize) -> (Address, bool) {
-        let (mut offset, mut inside) = (self.batches.locate(self.batches.rank(), at), true);
+        let mut offset = self.batches.locate(self.batches.rank(), at);
+        let mut inside = true;
         for (indices, (size, stride)) in &self.indices {
             let index = (indices[at] as isize).clamp(0, *size as isize - 1);
             inside &= index == indices[at] as isize;

@@ -12,24 +12,32 @@ use meshloom_kernels::{Isa, Routine, Words};
 use smallvec::{SmallVec, smallvec};
 
 use super::patch::{Area, Tile, combine, identity, narrow};
-use super::{Address, Frame, Team};
+use super::{Address, DeviceThreads, Frame};
 use crate::lock;
-use crate::plan::{Loop, Place, Step, TILE, Task};
+use crate::plan::{Instruction, Loop, Place, TILE, Task};
 use crate::pool::out_of_memory;
 use crate::view::View;
 
-pub(super) fn run(team: &mut Team<'_>, frame: Frame<'_>, task: &Task, body: &Loop) -> Result<()> {
+pub(super) fn run(
+    threads: &mut DeviceThreads<'_>,
+    frame: Frame<'_>,
+    task: &Task,
+    body: &Loop,
+) -> Result<()> {
     let [ref outer @ .., rows, cols] = task.writes[0].shape[..] else {
         unreachable!("loops have rows and columns")
     };
     let [tile_rows, tile_cols] = tile_shape(body, cols);
-    let (down, across) = (rows.div_ceil(tile_rows), cols.div_ceil(tile_cols));
-    let (isa, totals) = (team.isa, Totals::default());
-    team.share(outer.iter().product::<usize>() * down * across, TILE, |part, tiles| {
+    let down = rows.div_ceil(tile_rows);
+    let across = cols.div_ceil(tile_cols);
+    let isa = threads.isa;
+    let totals = Totals::default();
+    threads.share(outer.iter().product::<usize>() * down * across, TILE, |part, tiles| {
         let Some(mut worker) = totals.worker(isa, frame, task, body) else { return };
         worker.streams = true;
         for tile in tiles {
-            let (row, col) = (tile / across % down * tile_rows, tile % across * tile_cols);
+            let row = tile / across % down * tile_rows;
+            let col = tile % across * tile_cols;
             let shape = [tile_rows.min(rows - row), tile_cols.min(cols - col)];
             worker.tile(Area { plane: tile / across / down, corner: [row, col], shape });
         }
@@ -129,7 +137,7 @@ pub(super) struct Worker<'a> {
     /// The first is for staging.
     registers: Vec<Register>,
     values: SmallVec<[Tile; 32]>,
-    /// The steps whose values differ from tile to tile.
+    /// The instructions whose values differ from tile to tile.
     varying: SmallVec<[usize; 32]>,
     /// For each reduction, this thread's totals.
     totals: Vec<Vec<f64>>,
@@ -152,8 +160,8 @@ impl<'a> Worker<'a> {
         if registers.len() < needed {
             registers.resize(needed, Register([0; TILE]));
         }
-        let values = smallvec![Tile::All(0); body.steps.len()];
-        let varying = (0..body.steps.len()).collect();
+        let values = smallvec![Tile::All(0); body.instructions.len()];
+        let varying = (0..body.instructions.len()).collect();
         Ok(Self { isa, frame, task, body, registers, values, varying, totals, streams: false })
     }
 
@@ -177,13 +185,13 @@ impl<'a> Worker<'a> {
         let Self { isa, frame, task, body, .. } = *self;
         let len = area.len();
         let registers = self.registers.as_mut_ptr();
-        // SAFETY: registers were counted for this loop, and a step's own is none of its operands'.
+        // SAFETY: registers were counted for this loop, and an instruction's own is none of its operands'.
         let register = |index: usize| unsafe { Register::borrow(registers, index, len) };
         self.varying.retain(|&mut index| {
             let out = register(body.registers[index] + 1);
-            let (value, varies) = match &body.steps[index] {
-                Step::Word(word) => (Tile::All(*word), false),
-                Step::Load(read) => {
+            let (value, varies) = match &body.instructions[index] {
+                Instruction::Word(word) => (Tile::All(*word), false),
+                Instruction::Load(read) => {
                     let view = &task.reads[*read];
                     let patch = area.of(view, frame.address(view), view.dtype.bytes());
                     let counts = matches!(frame.places[view.slot], Place::Counter);
@@ -197,8 +205,9 @@ impl<'a> Worker<'a> {
                     }
                     (value, counts || view.varies())
                 }
-                Step::Apply(routine, operands) => {
-                    let (mut inputs, mut uniform) = ([Words::All(0); 4], true);
+                Instruction::Apply(routine, operands) => {
+                    let mut inputs = [Words::All(0); 4];
+                    let mut uniform = true;
                     for (input, &operand) in inputs.iter_mut().zip(operands) {
                         *input = self.values[operand].words(len);
                         uniform &= matches!(input, Words::All(_));

@@ -6,13 +6,14 @@
 //! give its threads disjoint parts to write.
 
 mod attention;
+mod barrier;
 mod collective;
 mod control;
 mod dot;
-mod exchange;
 mod indexing;
 mod loops;
 mod patch;
+mod reduce;
 mod remote;
 mod rows;
 mod strided;
@@ -24,20 +25,20 @@ use meshloom_backend::{Error, Result};
 use meshloom_kernels::Isa;
 use meshloom_mesh::Device;
 
-pub(crate) use self::exchange::Exchange;
-use crate::crew::{Crew, Patience};
+pub(crate) use self::barrier::Barrier;
 use crate::network::Network;
 use crate::plan::{Kernel, Place, Plan, Task};
 use crate::pool::{Block, Pool};
+use crate::threads::{ThreadPool, WaitPolicy};
 use crate::view::View;
 
 /// A device during a run.
 pub(crate) struct Machine<'a> {
-    pub team: Team<'a>,
+    pub threads: DeviceThreads<'a>,
     pub device: Device,
     pub position: usize,
     pub pool: &'a Arc<Pool>,
-    pub exchange: &'a Exchange,
+    pub barrier: &'a Barrier,
     pub network: &'a Network,
 }
 
@@ -74,23 +75,26 @@ impl Machine<'_> {
     }
 
     fn task(&mut self, frame: Frame<'_>, task: &Task, epilogue: Option<&Task>) -> Result<()> {
-        let team = &mut self.team;
+        let threads = &mut self.threads;
         match &task.kernel {
-            Kernel::Loop(body) => loops::run(team, frame, task, body)?,
+            Kernel::Loop(body) => loops::run(threads, frame, task, body)?,
             Kernel::Copy => {
-                let (from, to) = (&task.reads[0], &task.writes[0]);
+                let from = &task.reads[0];
+                let to = &task.writes[0];
                 strided::Walk::new(from, to).copy(frame.address(from), frame.address(to));
             }
-            Kernel::Dot { limited, .. } => dot::run(team, frame, task, *limited, epilogue)?,
-            Kernel::Attention(op) => attention::forward(team, frame, task, op),
-            Kernel::AttentionBackward(op) => attention::backward(team, self.pool, frame, task, op)?,
-            Kernel::Norm { epsilon } => rows::norm(team, frame, task, *epsilon),
-            Kernel::NormBackward { centred } => rows::norm_backward(team, frame, task, *centred),
-            Kernel::CrossEntropy => rows::cross_entropy(team, frame, task),
-            Kernel::CrossEntropyBackward => rows::cross_entropy_backward(team, frame, task),
+            Kernel::Dot { limited, .. } => dot::run(threads, frame, task, *limited, epilogue)?,
+            Kernel::Attention(op) => attention::forward(threads, frame, task, op),
+            Kernel::AttentionBackward(op) => {
+                attention::backward(threads, self.pool, frame, task, op)?
+            }
+            Kernel::Norm { epsilon } => rows::norm(threads, frame, task, *epsilon),
+            Kernel::NormBackward { centred } => rows::norm_backward(threads, frame, task, *centred),
+            Kernel::CrossEntropy => rows::cross_entropy(threads, frame, task),
+            Kernel::CrossEntropyBackward => rows::cross_entropy_backward(threads, frame, task),
             Kernel::DynamicSlice => indexing::dynamic_slice(frame, task),
             Kernel::DynamicUpdate => indexing::dynamic_update(frame, task),
-            Kernel::Gather(dims) => indexing::gather(team, frame, task, dims),
+            Kernel::Gather(dims) => indexing::gather(threads, frame, task, dims),
             Kernel::Scatter { dims, add } => indexing::scatter(frame, task, dims, *add),
             Kernel::AxisIndex(axes) => {
                 frame.write(&task.writes[0], 0..1)[0] = axes.index(self.position) as i32
@@ -107,29 +111,29 @@ impl Machine<'_> {
 }
 
 /// The threads of a device.
-pub(crate) struct Team<'a> {
-    pub crew: &'a mut Crew,
-    pub threads: usize,
-    pub patience: Patience,
+pub(crate) struct DeviceThreads<'a> {
+    pub pool: &'a mut ThreadPool,
+    pub count: usize,
+    pub wait_policy: WaitPolicy,
     pub isa: Isa,
 }
 
 /// The least work that a thread is woken for, in elements of a simple loop.
 const GRAIN: usize = 1 << 14;
 
-impl Team<'_> {
+impl DeviceThreads<'_> {
     /// How many threads are worth using for `count` items that each cost `cost` elements.
     fn parts(&self, count: usize, cost: usize) -> usize {
-        (count.saturating_mul(cost) / GRAIN).min(count).clamp(1, self.threads)
+        (count.saturating_mul(cost) / GRAIN).min(count).clamp(1, self.count)
     }
 
     /// Shares out `count` items, and calls `job` with each thread's index and range.
     fn share(&mut self, count: usize, cost: usize, job: impl Fn(usize, Range<usize>) + Sync) {
         match self.parts(count, cost) {
             1 => job(0, 0..count),
-            parts => {
-                self.crew.run(parts, self.patience, &|part| job(part, nth_part(count, part, parts)))
-            }
+            parts => self
+                .pool
+                .run(parts, self.wait_policy, &|part| job(part, nth_part(count, part, parts))),
         }
     }
 }

@@ -124,20 +124,20 @@ impl Patch {
     pub(super) fn prefetch_next(self) {
         if self.is_dense() {
             let bytes = self.shape[0] * self.shape[1] * self.width;
-            (bytes..2 * bytes)
-                .step_by(64)
-                .for_each(|at| kernels::prefetch(self.start.0.wrapping_add(at)));
+            for at in (bytes..2 * bytes).step_by(64) {
+                kernels::prefetch(self.start.0.wrapping_add(at));
+            }
         }
     }
 
     /// The elements of a counter, whose addresses are their values.
     pub(super) fn count(self, out: &mut [u32]) -> Tile {
         for (row, out) in out.chunks_mut(self.shape[1]).enumerate() {
-            let (first, stride) =
-                ((self.row(row).0.addr() / self.width) as u32, self.strides[1] as u32);
-            (0u32..)
-                .zip(out)
-                .for_each(|(col, out)| *out = first.wrapping_add(col.wrapping_mul(stride)));
+            let first = (self.row(row).0.addr() / self.width) as u32;
+            let stride = self.strides[1] as u32;
+            for (col, out) in (0u32..).zip(out) {
+                *out = first.wrapping_add(col.wrapping_mul(stride));
+            }
         }
         Tile::At(out.as_ptr())
     }
@@ -149,7 +149,8 @@ impl Patch {
         out: &mut [u32],
         staging: &mut [u32],
     ) -> Tile {
-        let (narrow, uniform) = (narrow(dtype), self.is_uniform());
+        let narrow = narrow(dtype);
+        let uniform = self.is_uniform();
         let len = if uniform { 1 } else { out.len() };
         if !uniform && !self.is_dense() {
             let packed = self.packed_at(if narrow.is_some() {

@@ -1,130 +1,154 @@
 //! Collectives whose group spans processes.
 //!
 //! The group's first device in each process acts for the others there: it reduces or packs their
-//! operands, makes one call to the communicator, and hands out the results.
+//! operands, makes one call to the communicator, and hands out the results. Data travels in the
+//! order of the processes, and within each, of its members.
 
 use meshloom_backend::Result;
 use meshloom_ir::{Collective, Reducer};
 
-use super::collective::{part, reduce};
-use super::exchange::Notice;
+use super::barrier::Buffers;
+use super::collective::{part, scatter_sum, whole};
+use super::reduce::{Reduction, Rows};
 use super::strided::Walk;
-use super::{Address, Team};
-use crate::network::Span;
+use super::{Address, DeviceThreads};
+use crate::network::RemoteGroup;
 use crate::plan::Task;
 use crate::view::View;
 
-/// `locals` are the notices of this process's members of `span`, in order.
+/// `locals` are the buffers of this process's members of `group`, in order.
 pub(super) fn transfer(
-    team: &mut Team<'_>,
+    threads: &mut DeviceThreads<'_>,
     task: &Task,
     kind: &Collective,
-    span: &Span,
-    locals: &[Notice],
+    group: &RemoteGroup,
+    locals: &[Buffers],
 ) -> Result<()> {
-    let (x, out) = (&task.reads[0], &task.writes[0]);
-    let size = span.members.iter().map(Vec::len).sum();
-    let sizes = |bytes: usize| span.members.iter().map(|own| own.len() * bytes).collect::<Vec<_>>();
-    let everyone = || span.members.iter().flatten().copied();
-    match kind {
-        Collective::AllReduce(reducer) => {
-            let mut data = vec![0; task.reads.iter().map(View::bytes).sum()];
-            let mut at = Address(data.as_mut_ptr());
-            for (operand, view) in task.reads.iter().enumerate() {
-                let sources: Vec<_> = locals.iter().map(|local| local.reads[operand]).collect();
-                reduce(team, x.dtype, *reducer, &sources, &[at], [1, view.elements(), 0])?;
-                at = at.step(1, view.bytes());
-            }
-            let totals = span.group.all_reduce(data, x.dtype, *reducer)?;
-            for local in locals {
-                let mut rest = &totals[..];
-                task.writes
-                    .iter()
-                    .zip(&*local.writes)
-                    .for_each(|(view, &to)| unpack(&mut rest, &part(view, None), to));
-            }
-        }
+    let operand = &task.reads[0];
+    let result = &task.writes[0];
+    let count = group.all_members().count();
+    match *kind {
+        Collective::AllReduce(reducer) => all_reduce(threads, task, reducer, group, locals)?,
         Collective::ReduceScatter(dim) => {
-            let (mut data, len) = (vec![0; x.bytes()], out.shape[*dim..].iter().product::<usize>());
-            for (member, to) in everyone().zip(data.chunks_mut(out.bytes())) {
-                let start =
-                    |local: &Notice| local.reads[0].step((member * len) as isize, x.dtype.bytes());
-                let sources: Vec<_> = locals.iter().map(start).collect();
-                reduce(
-                    team,
-                    x.dtype,
-                    Reducer::Sum,
-                    &sources,
-                    &[Address(to.as_mut_ptr())],
-                    [out.elements() / len, len, len * size],
-                )?;
+            let mut data = vec![0; operand.bytes()];
+            for (member, sum) in group.all_members().zip(data.chunks_mut(result.bytes())) {
+                scatter_sum(threads, task, dim, locals, member, count, Address(sum.as_mut_ptr()))?;
             }
-            let mut rest = &span.group.reduce_scatter(data, x.dtype, &sizes(out.bytes()))?[..];
-            locals.iter().for_each(|local| unpack(&mut rest, &part(out, None), local.writes[0]));
+            let sums = group.processes.reduce_scatter(
+                data,
+                operand.dtype,
+                &group.sizes(result.bytes()),
+            )?;
+            let mut rest = &sums[..];
+            for local in locals {
+                unpack(&mut rest, &whole(result), local.writes[0]);
+            }
         }
         Collective::AllGather(dim) => {
             let mut data = Vec::new();
-            locals.iter().for_each(|local| pack(&mut data, &part(x, None), local.reads[0]));
-            let all = span.group.all_gather(data, &sizes(x.bytes()))?;
+            for local in locals {
+                pack(&mut data, &whole(operand), local.reads[0]);
+            }
+            let all = group.processes.all_gather(data, &group.sizes(operand.bytes()))?;
             for local in locals {
                 let mut rest = &all[..];
-                everyone().for_each(|member| {
-                    unpack(&mut rest, &part(out, Some([*dim, member, size])), local.writes[0])
-                });
+                for member in group.all_members() {
+                    unpack(&mut rest, &part(result, dim, member, count), local.writes[0]);
+                }
             }
         }
-        Collective::AllToAll { split, concat } => {
-            let route = |from, to| {
-                Some([part(x, Some([*split, to, size])), part(out, Some([*concat, from, size]))])
-            };
-            route_all(span, locals, route)?;
-        }
-        Collective::Permute(pairs) => {
+        Collective::AllToAll { split, concat } => all_to_all(group, locals, |sender, receiver| {
+            Some(Message {
+                from: part(operand, split, receiver, count),
+                to: part(result, concat, sender, count),
+            })
+        })?,
+        Collective::Permute(ref pairs) => {
             for local in locals {
                 // SAFETY: the result is dense, and its device waits for this one.
-                unsafe { local.writes[0].cast::<u8>().write_bytes(0, out.bytes()) };
+                unsafe { local.writes[0].cast::<u8>().write_bytes(0, result.bytes()) };
             }
-            route_all(span, locals, |from, to| {
-                pairs.contains(&(from, to)).then(|| [x, out].map(|view| part(view, None)))
+            all_to_all(group, locals, |sender, receiver| {
+                pairs
+                    .contains(&(sender, receiver))
+                    .then(|| Message { from: whole(operand), to: whole(result) })
             })?;
         }
     }
     Ok(())
 }
 
-/// Moves, for each pair of members that `route` names, a part of the operand to a part of the result.
-fn route_all(
-    span: &Span,
-    locals: &[Notice],
-    route: impl Fn(usize, usize) -> Option<[View; 2]>,
+fn all_reduce(
+    threads: &mut DeviceThreads<'_>,
+    task: &Task,
+    reducer: Reducer,
+    group: &RemoteGroup,
+    locals: &[Buffers],
 ) -> Result<()> {
-    let own = &span.members[span.own];
-    // The routes between two processes: the sender's and the receiver's place there, and the parts.
-    let between = |senders: &[usize], receivers: &[usize]| {
-        let pairs =
-            (0..senders.len()).flat_map(|from| (0..receivers.len()).map(move |to| (from, to)));
-        pairs
-            .filter_map(|(from, to)| Some((from, to, route(senders[from], receivers[to])?)))
-            .collect::<Vec<_>>()
-    };
-    let outgoing: Vec<_> = span.members.iter().map(|theirs| between(own, theirs)).collect();
-    let incoming: Vec<_> = span.members.iter().map(|theirs| between(theirs, own)).collect();
-    let [sent, received] = [&outgoing, &incoming].map(|lists| {
-        lists
-            .iter()
-            .map(|routes| routes.iter().map(|(_, _, parts)| parts[0].bytes()).sum())
-            .collect::<Vec<_>>()
-    });
+    let dtype = task.reads[0].dtype;
+    let mut data = vec![0; task.reads.iter().map(View::bytes).sum()];
+    let mut next = Address(data.as_mut_ptr());
+    for (tensor, view) in task.reads.iter().enumerate() {
+        let sources: Vec<_> = locals.iter().map(|local| local.reads[tensor]).collect();
+        let rows = Rows::one(view.elements());
+        Reduction { dtype, reducer, sources: &sources, targets: &[next], rows }.run(threads)?;
+        next = next.step(1, view.bytes());
+    }
+    let totals = group.processes.all_reduce(data, dtype, reducer)?;
+    for local in locals {
+        let mut rest = &totals[..];
+        for (view, &result) in task.writes.iter().zip(&*local.writes) {
+            unpack(&mut rest, &whole(view), result);
+        }
+    }
+    Ok(())
+}
+
+/// A part of one member's operand, and the part of another's result that it becomes.
+struct Message {
+    from: View,
+    to: View,
+}
+
+/// Moves what `message` gives for each sender and receiver, which it gets by their index in the group.
+fn all_to_all(
+    group: &RemoteGroup,
+    locals: &[Buffers],
+    message: impl Fn(usize, usize) -> Option<Message>,
+) -> Result<()> {
     let mut data = Vec::new();
-    outgoing
-        .iter()
-        .flatten()
-        .for_each(|(from, _, parts)| pack(&mut data, &parts[0], locals[*from].reads[0]));
-    let mut rest = &span.group.all_to_all(data, &sent, &received)?[..];
-    incoming
-        .iter()
-        .flatten()
-        .for_each(|(_, to, parts)| unpack(&mut rest, &parts[1], locals[*to].writes[0]));
+    let mut sent_bytes = Vec::new();
+    for theirs in &group.members {
+        let before = data.len();
+        for (&sender, buffers) in group.local_members().iter().zip(locals) {
+            for message in theirs.iter().filter_map(|&receiver| message(sender, receiver)) {
+                pack(&mut data, &message.from, buffers.reads[0]);
+            }
+        }
+        sent_bytes.push(data.len() - before);
+    }
+
+    // The parts that will arrive, in order, each with the result that it belongs in.
+    let mut arrivals = Vec::new();
+    let mut received_bytes = Vec::new();
+    for theirs in &group.members {
+        let mut bytes = 0;
+        for &sender in theirs {
+            for (&receiver, buffers) in group.local_members().iter().zip(locals) {
+                if let Some(Message { to, .. }) = message(sender, receiver) {
+                    bytes += to.bytes();
+                    arrivals.push((to, buffers.writes[0]));
+                }
+            }
+        }
+        received_bytes.push(bytes);
+    }
+
+    let received = group.processes.all_to_all(data, &sent_bytes, &received_bytes)?;
+    let mut rest = &received[..];
+    for (part, result) in arrivals {
+        unpack(&mut rest, &part, result);
+    }
     Ok(())
 }
 
@@ -132,8 +156,8 @@ fn route_all(
 fn pack(data: &mut Vec<u8>, part: &View, tensor: Address) {
     let start = data.len();
     data.resize(start + part.bytes(), 0);
-    let (from, to) =
-        (tensor.step(part.offset, part.dtype.bytes()), Address(data[start..].as_mut_ptr()));
+    let from = tensor.step(part.offset, part.dtype.bytes());
+    let to = Address(data[start..].as_mut_ptr());
     Walk::new(part, &View::dense(part.slot, part.dtype, &part.shape)).copy(from, to);
 }
 

@@ -40,7 +40,8 @@ impl Walk {
 
     fn rows(&self, from: Address, to: Address, visit: impl Fn(Row, Row, usize)) {
         let [source, target] = &self.0;
-        let (last, width) = (source.rank() - 1, source.dtype.bytes());
+        let last = source.rank() - 1;
+        let width = source.dtype.bytes();
         for row in 0..source.shape[..last].iter().product() {
             let start = |view: &View, first: Address| {
                 (first.step(view.locate(last, row), width), view.strides[last])
@@ -59,19 +60,24 @@ pub(super) type Row = (Address, isize);
 pub(super) unsafe fn copy_row(width: usize, from: Row, to: Row, len: usize) {
     #[inline]
     unsafe fn typed<T: Copy>((from, from_stride): Row, (to, to_stride): Row, len: usize) {
-        let (from, to) = (from.cast::<T>(), to.cast::<T>());
+        let from = from.cast::<T>();
+        let to = to.cast::<T>();
         // SAFETY: the caller's promise.
         unsafe {
             match (from_stride, to_stride) {
                 (1, 1) => std::ptr::copy(from.cast::<u8>(), to.cast(), len * size_of::<T>()),
                 (0, 1) => {
                     let value = from.read_unaligned();
-                    (0..len).for_each(|index| to.add(index).write_unaligned(value));
+                    for index in 0..len {
+                        to.add(index).write_unaligned(value);
+                    }
                 }
-                _ => (0..len as isize).for_each(|index| {
-                    to.offset(index * to_stride)
-                        .write_unaligned(from.offset(index * from_stride).read_unaligned())
-                }),
+                _ => {
+                    for index in 0..len as isize {
+                        let value = from.offset(index * from_stride).read_unaligned();
+                        to.offset(index * to_stride).write_unaligned(value);
+                    }
+                }
             }
         }
     }

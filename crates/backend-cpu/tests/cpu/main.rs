@@ -33,7 +33,8 @@ fn random_graphs_survive_fusion_and_memory_planning() {
 
 #[test]
 fn a_device_that_skips_a_collective_is_an_error_and_not_a_hang() {
-    let (axes, ty) = (Axis::new(1, 2).into(), Type::new(DType::F32, [4]));
+    let axes = Axis::new(1, 2).into();
+    let ty = Type::new(DType::F32, [4]);
     let branch = |op: Op| {
         let mut b = Builder::new();
         let x = b.input(ty.clone());

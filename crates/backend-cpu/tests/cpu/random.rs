@@ -82,8 +82,8 @@ impl Maker {
     /// `x` with zeros from index `limit` of one dimension on.
     fn masked(&mut self, x: Value, dim: usize, limit: Value) -> Value {
         let shape = self.b.shape(x).to_vec();
-        let (index, limit) =
-            (self.b.iota(&[shape[dim]], 0), self.b.broadcast(limit, &[shape[dim]], &[]));
+        let index = self.b.iota(&[shape[dim]], 0);
+        let limit = self.b.broadcast(limit, &[shape[dim]], &[]);
         let keep = self.b.compare(Direction::Lt, index, limit);
         let keep = self.b.broadcast(keep, &shape, &[dim]);
         self.b.mask(keep, x, 0)
@@ -91,7 +91,8 @@ impl Maker {
 
     fn step(&mut self, sizes: [usize; 3]) -> Value {
         let x = self.recent();
-        let (shape, dim) = (self.b.shape(x).to_vec(), self.below(2));
+        let shape = self.b.shape(x).to_vec();
+        let dim = self.below(2);
         let y = self.shaped(&shape);
         match self.below(16) {
             0 | 1 => self.b.add(x, y),
@@ -136,15 +137,15 @@ impl Maker {
                 self.bounded(product)
             }
             11 => {
-                let (head, tail) =
-                    (self.b.narrow(x, dim, 1, shape[dim] - 1), self.b.narrow(y, dim, 0, 1));
+                let head = self.b.narrow(x, dim, 1, shape[dim] - 1);
+                let tail = self.b.narrow(y, dim, 0, 1);
                 let head = self.b.unary(UnaryOp::Neg, head);
                 self.b.concat(&[head, tail], dim)
             }
             12 => self.b.pad_dim(x, dim, Padding::edges(1, -1), 3),
             13 => {
-                let (line, start) =
-                    (self.b.narrow(y, dim, 0, 1), self.b.input(Type::scalar(DType::I32)));
+                let line = self.b.narrow(y, dim, 0, 1);
+                let start = self.b.input(Type::scalar(DType::I32));
                 self.b.dynamic_update(x, line, &[start, start])
             }
             14 => {

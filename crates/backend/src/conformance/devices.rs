@@ -72,7 +72,8 @@ fn step(b: &mut Builder) -> Vec<Value> {
 }
 
 fn concurrent(client: &dyn Client) -> Result<()> {
-    let (devices, pair) = (client.devices(4)?, Axis::new(1, 2).into());
+    let devices = client.devices(4)?;
+    let pair = Axis::new(1, 2).into();
     let graph = graph(|b| collectives(b, &pair, DType::F32))?;
     let run = |half: &[_]| compare(client, &Program::new(graph.clone(), half.to_vec()), 2);
     std::thread::scope(|scope| {

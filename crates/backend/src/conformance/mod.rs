@@ -62,16 +62,17 @@ pub fn compare(client: &dyn Client, program: &Program, seed: u64) -> Result<()> 
     let upload =
         |&at: &usize| inputs[at].iter().map(|data| client.put(program.devices[at], data)).collect();
     let agree = |what: &str, buffers: &[Vec<Buffer>], expected: &[Vec<Literal>]| {
-        for (own, &position) in buffers.iter().zip(&local) {
+        for (on_device, &position) in buffers.iter().zip(&local) {
             let device = program.devices[position];
-            if own.len() != expected[position].len()
-                || own.iter().any(|buffer| buffer.device() != device)
+            if on_device.len() != expected[position].len()
+                || on_device.iter().any(|buffer| buffer.device() != device)
             {
                 return Err(Error::Run(format!(
                     "the {what}s of {device} are missing or elsewhere"
                 )));
             }
-            for (index, (buffer, expected)) in own.iter().zip(&expected[position]).enumerate() {
+            for (index, (buffer, expected)) in on_device.iter().zip(&expected[position]).enumerate()
+            {
                 if let Some(difference) = difference(&client.get(buffer)?, expected) {
                     return Err(Error::Run(format!("{what} {index} on {device}: {difference}")));
                 }
@@ -200,7 +201,8 @@ fn difference(got: &Literal, expected: &Literal) -> Option<String> {
     let finite = expected.scalars().map(|x| x.float().abs()).filter(|x| x.is_finite());
     let typical = finite.sum::<f64>() / expected.ty().elements() as f64;
     let differs = |(_, (got, expected)): &(usize, (Scalar, Scalar))| {
-        let (a, b) = (got.float(), expected.float());
+        let a = got.float();
+        let b = expected.float();
         let close = tolerance > 0.0
             && b.is_finite()
             && (a - b).abs() <= tolerance * (0.1 + typical + b.abs());

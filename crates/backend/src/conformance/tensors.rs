@@ -24,7 +24,8 @@ pub(super) fn check(kit: &mut Kit<'_>) {
     kit.graph("sorting and selection", sorting);
     kit.graph("loops and branches", control);
     kit.graph("empty tensors", |b| {
-        let (empty, x) = (floats(b, &[3, 0]), floats(b, &[3, 2]));
+        let empty = floats(b, &[3, 0]);
+        let x = floats(b, &[3, 2]);
         vec![
             b.sum(empty, &[1]),
             b.dot(empty, empty, &[], &[(1, 1)]),
@@ -125,7 +126,8 @@ fn composite(b: &mut Builder, op: Composite, operands: &[Value]) -> Vec<Value> {
 fn attention(b: &mut Builder, dtype: DType) -> Vec<Value> {
     let [q, d_out] = [(); 2].map(|()| b.input(Type::new(dtype, [2, 34, 2, 2, 4])));
     let [k, v] = [(); 2].map(|()| b.input(Type::new(dtype, [2, 7, 2, 4])));
-    let (limits, scale) = (indices(b, &[34]), Real(0.5));
+    let limits = indices(b, &[34]);
+    let scale = Real(0.5);
     let forward = composite(b, Composite::Attention { scale }, &[q, k, v, limits]);
     let backward = composite(
         b,
@@ -190,7 +192,9 @@ fn region(build: impl FnOnce(&mut Builder) -> Vec<Value>) -> Arc<Graph> {
 }
 
 fn sorting(b: &mut Builder) -> Vec<Value> {
-    let (x, source, places) = (floats(b, &[4, 12]), floats(b, &[2, 5]), b.iota(&[4, 12], 1));
+    let x = floats(b, &[4, 12]);
+    let source = floats(b, &[2, 5]);
+    let places = b.iota(&[4, 12], 1);
     let ascending = region(|b| {
         let [left, right, ..] = [floats, floats, indices, indices].map(|input| input(b, &[]));
         vec![b.compare(Direction::Lt, left, right)]

@@ -54,7 +54,7 @@ fn gathered(dims: &IndexDims, x: &Type, indices: &[&Type]) -> Checked {
     require!(indices.iter().all(|ty| **ty == wanted), "all indices must be {wanted}");
     distinct(dims.indexed.iter().copied().chain(dims.batch.iter().map(|pair| pair.0)), x.rank())?;
     distinct(dims.batch.iter().map(|pair| pair.1), first.rank())?;
-    let in_step = dims.batch.iter().all(|&(own, index)| x.shape[own] == first.shape[index]);
+    let in_step = dims.batch.iter().all(|&(dim, index)| x.shape[dim] == first.shape[index]);
     require!(in_step, "the batch dimensions differ in size");
     let rest = sizes(x, dims.rest(x.rank()));
     Ok(x.with_shape(first.shape.iter().copied().chain(rest).collect::<Vec<_>>()))

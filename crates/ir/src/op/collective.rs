@@ -27,7 +27,8 @@ pub enum Collective {
 impl Collective {
     /// The bytes that a device sends in a ring, for an operand of `bytes` in a group of `group`.
     pub fn bytes_sent(&self, bytes: f64, group: usize) -> f64 {
-        let (group, others) = (group as f64, group as f64 - 1.0);
+        let group = group as f64;
+        let others = group - 1.0;
         match self {
             Self::AllReduce(_) => 2.0 * bytes * others / group,
             Self::AllGather(_) => bytes * others,

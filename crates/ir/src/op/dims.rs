@@ -110,7 +110,8 @@ impl WindowDim {
     /// The index, in a dimension of `size`, of element `tap` of window `at`; none for padding.
     pub fn source(&self, at: usize, tap: usize, size: usize) -> Option<usize> {
         let place = (at * self.stride + tap * self.dilation) as i64 - self.padding.low;
-        let (place, step) = (usize::try_from(place).ok()?, self.padding.interior + 1);
+        let place = usize::try_from(place).ok()?;
+        let step = self.padding.interior + 1;
         (place.is_multiple_of(step) && place / step < size).then_some(place / step)
     }
 

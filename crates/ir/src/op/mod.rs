@@ -170,11 +170,11 @@ impl Op {
     pub fn resized(&self, shape: &[usize]) -> Self {
         let mut op = self.clone();
         match &mut op {
-            Self::Iota { ty: Type { shape: own, .. }, .. }
-            | Self::Broadcast { shape: own, .. }
-            | Self::Slice { shape: own, .. }
-            | Self::Reshape(own)
-            | Self::DynamicSlice(own) => *own = shape.into(),
+            Self::Iota { ty: Type { shape: target, .. }, .. }
+            | Self::Broadcast { shape: target, .. }
+            | Self::Slice { shape: target, .. }
+            | Self::Reshape(target)
+            | Self::DynamicSlice(target) => *target = shape.into(),
             _ => {}
         }
         op

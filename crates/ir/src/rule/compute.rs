@@ -11,7 +11,9 @@ pub(super) fn dot(rule: &mut Rule, dims: &DotDims, x: &[&Type]) {
     for (dim, sources) in batch.chain(lhs).chain(rhs).enumerate() {
         rule.add(x[sources[0].0].shape[sources[0].1], Pass, sources, [(0, dim)]);
     }
-    dims.contract.iter().for_each(|&(i, j)| rule.add(x[0].shape[i], Sum, [(0, i), (1, j)], []));
+    for &(i, j) in dims.contract.iter() {
+        rule.add(x[0].shape[i], Sum, [(0, i), (1, j)], []);
+    }
 }
 
 pub(super) fn conv(rule: &mut Rule, window: &[WindowDim], x: &[&Type], result: &[usize]) {

@@ -33,13 +33,13 @@ pub struct Factor {
 pub enum FactorKind {
     /// Nothing: every result has the factor.
     Pass,
-    /// The results that lack the factor are addends. Padding must be zero.
+    /// The results that lack the factor are partial sums. Padding must be zero.
     Sum,
     /// The parts' results must be merged in some other way, such as by their maximum.
     Merge,
     /// Each part needs elements of its neighbours.
     Exchange,
-    /// Indices address it, so each part needs its offset. Results that lack it are addends.
+    /// Indices address it, so each part needs its offset. Results that lack it are partial sums.
     Indexed,
     /// It cannot be divided.
     Whole,
@@ -55,7 +55,7 @@ pub struct Rule {
     pub operands: Vec<FactorsOfDims>,
     /// The dimensions of each result.
     pub results: Vec<FactorsOfDims>,
-    /// The operands in which the op is linear together, so that it may run on addends.
+    /// The operands in which the op is linear together, so that it may run on partial sums.
     pub linear: Range<usize>,
     /// Whether the first operand is added to the result, so that the parts of a sum must count it
     /// only once.
@@ -74,7 +74,8 @@ impl Rule {
         if y.is_empty() || x.iter().chain(&y).any(|ty| ty.elements() == 0) {
             return rule;
         }
-        let (r, result) = (&mut rule, &y[0].shape[..]);
+        let r = &mut rule;
+        let result = &y[0].shape[..];
         match &node.op {
             Op::Constant(_) | Op::Iota { .. } | Op::Unary(_) | Op::Binary(_) | Op::Compare(_) => {
                 r.align(result, |_| FactorKind::Pass);
@@ -120,7 +121,7 @@ impl Rule {
             Op::While | Op::Case | Op::Barrier | Op::Manual { .. } | Op::Collective { .. } => {}
             Op::AxisIndex(_) | Op::Gradient { .. } | Op::Batched { .. } | Op::Remat => {}
         }
-        // Addends are never rounded to 16 bits, and a bool cannot be an addend of arithmetic.
+        // Partial sums are never rounded to 16 bits, and a bool cannot be one.
         if y[0].dtype.bytes() >= 4 {
             rule.linear = linear_operands(graph, node);
         }
@@ -140,7 +141,7 @@ impl Rule {
 
     /// The dimension of a tensor that has `factor`.
     pub fn dim_of(dims: &FactorsOfDims, factor: usize) -> Option<usize> {
-        dims.iter().position(|own| own.contains(&(factor as u8)))
+        dims.iter().position(|factors| factors.contains(&(factor as u8)))
     }
 
     /// Adds a factor to the listed `(tensor, dimension)`s of the operands and of the results.
@@ -153,14 +154,19 @@ impl Rule {
     ) {
         let id = self.factors.len() as u8;
         self.factors.push(Factor { size, kind });
-        operands.into_iter().for_each(|(tensor, dim)| self.operands[tensor][dim].push(id));
-        results.into_iter().for_each(|(tensor, dim)| self.results[tensor][dim].push(id));
+        for (tensor, dim) in operands {
+            self.operands[tensor][dim].push(id);
+        }
+        for (tensor, dim) in results {
+            self.results[tensor][dim].push(id);
+        }
     }
 
     /// One factor for each dimension, shared by all tensors that are not scalars.
     fn align(&mut self, shape: &[usize], kind: impl Fn(usize) -> FactorKind) {
         for (dim, &size) in shape.iter().enumerate() {
-            let (operands, results) = (having(&self.operands, dim), having(&self.results, dim));
+            let operands = having(&self.operands, dim);
+            let results = having(&self.results, dim);
             self.add(size, kind(dim), operands, results);
         }
     }
@@ -178,7 +184,7 @@ fn having(tensors: &[FactorsOfDims], dim: usize) -> SmallVec<[(usize, usize); 4]
 fn linear_operands(graph: &Graph, node: &Node) -> Range<usize> {
     let x = &node.operands;
     let is_float = |i: usize| graph.ty(x[i]).dtype.is_float();
-    // An infinite factor would turn addends of opposite signs into NaN.
+    // An infinite factor would turn partial sums of opposite signs into NaN.
     let is_plain = |i: usize| graph.splat(x[i]).is_some_and(|n| n.float().is_normal());
     match &node.op {
         Op::Binary(BinaryOp::Add | BinaryOp::Sub) | Op::Pad(_) | Op::Concat(_) => 0..x.len(),

@@ -72,7 +72,9 @@ pub(super) fn gather(rule: &mut Rule, dims: &IndexDims, x: &[&Type]) {
     for (dim, to) in dims.rest(x[0].rank()).into_iter().zip(outer.len()..) {
         rule.add(x[0].shape[dim], Pass, [(0, dim)], [(0, to)]);
     }
-    dims.indexed.iter().for_each(|&dim| rule.add(x[0].shape[dim], Indexed, [(0, dim)], []));
+    for &dim in dims.indexed.iter() {
+        rule.add(x[0].shape[dim], Indexed, [(0, dim)], []);
+    }
 }
 
 pub(super) fn scatter(rule: &mut Rule, dims: &IndexDims, combine: Option<Reducer>, x: &[&Type]) {
@@ -92,7 +94,9 @@ pub(super) fn scatter(rule: &mut Rule, dims: &IndexDims, combine: Option<Reducer
     for (dim, from) in dims.rest(x[0].rank()).into_iter().zip(outer.len()..) {
         rule.add(x[0].shape[dim], Pass, [(0, dim), (1, from)], [(0, dim)]);
     }
-    dims.indexed.iter().for_each(|&dim| rule.add(x[0].shape[dim], Indexed, [(0, dim)], [(0, dim)]));
+    for &dim in dims.indexed.iter() {
+        rule.add(x[0].shape[dim], Indexed, [(0, dim)], [(0, dim)]);
+    }
 }
 
 /// The dimension of the table that moves in step with dimension `dim` of the indices.

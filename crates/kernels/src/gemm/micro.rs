@@ -107,8 +107,10 @@ pub(super) unsafe fn multiply<S: Simd, const ROWS: usize, const VECTORS: usize>(
     for (row, offset) in offsets.iter_mut().enumerate() {
         *offset = row.min(tile.rows - 1) * tile.a_row_stride;
     }
-    let (mut a, mut b) = (tile.a, tile.b);
-    let (mut left, mut fetched) = (tile.depth, 0);
+    let mut a = tile.a;
+    let mut b = tile.b;
+    let mut left = tile.depth;
+    let mut fetched = 0;
     while left > 0 {
         lookahead.step();
         if fetched < tile.rows {
@@ -120,7 +122,9 @@ pub(super) unsafe fn multiply<S: Simd, const ROWS: usize, const VECTORS: usize>(
             }
             for matrix in tile.upcoming {
                 let row = matrix.at(tile.corner[0] + fetched, tile.corner[1]);
-                (0..VECTORS * lanes).step_by(LINE).for_each(|col| prefetch(row.wrapping_add(col)));
+                for col in (0..VECTORS * lanes).step_by(LINE) {
+                    prefetch(row.wrapping_add(col));
+                }
             }
             fetched += 1;
         }

@@ -125,7 +125,8 @@ fn blocked<S: Simd, const ROWS: usize>(
     epilogue: Epilogue<'_>,
 ) {
     let Gemm { a, b, alpha, addend, upcoming } = gemm;
-    let (lanes, width) = (S::F32_LANES, VECTORS * S::F32_LANES);
+    let lanes = S::F32_LANES;
+    let width = VECTORS * S::F32_LANES;
     let block_rows = even_step(c.rows, MAX_ROWS, ROWS);
     let block_depth = even_step(a.cols, MAX_DEPTH, 16);
     let block_cols = (BLOCK_PER_LANE * lanes / block_depth / width).max(1) * width;
@@ -246,7 +247,8 @@ unsafe fn run_tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
 fn pack_rows<const ROWS: usize>(isa: Isa, a: Matrix<'_>, packed: &mut [f32]) {
     let whole = if a.row_stride == 1 { a.rows / ROWS * ROWS } else { 0 };
     if whole > 0 {
-        let (columns, packed) = (a.transposed(), &mut *packed);
+        let columns = a.transposed();
+        let packed = &mut *packed;
         crate::isa::vectorized!(isa, {
             // A few columns at a time, so that both sides move through memory in runs.
             for depth in steps(a.cols, 8) {

@@ -2,6 +2,11 @@
 //!
 //! This one mechanism serves halos, shifts, uneven reshapes and the reshards that no single
 //! collective covers. Only the elements that a device lacks are sent to it.
+//!
+//! In a permute, each device sends at most one message and receives at most one, and all messages
+//! have one shape. So the blocks are sorted into rounds, by a greedy edge colouring. In a round, each
+//! sender cuts out a message that contains its block, and each receiver writes only the block.
+//! Where to cut and to write differs by device, and is looked up in small tables.
 
 use std::cmp::Reverse;
 
@@ -9,156 +14,205 @@ use hashbrown::HashSet;
 use meshloom_ir::{Builder, Collective, Direction, Padding, Value};
 use meshloom_mesh::Axes;
 
-use super::device::{block, collective, compare_index, lookup};
+use super::device::{collective, compare_index, lookup, slice_at};
 
-/// A block of one member's tensor, and its place in another's, or its own, result.
-#[derive(Default)]
+/// A block of one member's tensor, and its place in another's result, or in its own.
 pub(super) struct Piece {
     pub(super) sender: usize,
     pub(super) receiver: usize,
-    pub(super) dims: Vec<Span>,
+    /// By dimension.
+    pub(super) spans: Vec<Span>,
 }
 
+/// A block along one dimension.
 #[derive(Clone, Copy)]
 pub(super) struct Span {
+    /// Where it starts in the sender's tensor.
     source: i64,
+    /// Where it starts in the receiver's result.
     target: i64,
     len: i64,
 }
 
-impl Piece {
-    pub(super) fn push_dim(&mut self, source: usize, target: usize, len: usize) {
-        self.dims.push(Span { source: source as i64, target: target as i64, len: len as i64 });
+impl Span {
+    pub(super) fn new(source: usize, target: usize, len: usize) -> Self {
+        Self { source: source as i64, target: target as i64, len: len as i64 }
     }
 }
 
-/// Writes pieces of the members' `x` over `base`.
+impl Piece {
+    fn stays(&self) -> bool {
+        self.sender == self.receiver
+    }
+}
+
+/// Writes pieces of the members' `shard` over `buffer`.
 pub(super) fn assemble(
     b: &mut Builder,
-    x: Value,
+    shard: Value,
     axes: &Axes,
-    pieces: Vec<Piece>,
-    base: Value,
+    mut pieces: Vec<Piece>,
+    buffer: Value,
 ) -> Value {
-    let (held, shape) = (b.shape(x).to_vec(), b.shape(base).to_vec());
-    let rounds: Vec<_> =
-        rounds(pieces).into_iter().map(|pieces| Round::new(pieces, &held)).collect();
+    let shard_shape = b.shape(shard).to_vec();
+    let shape = b.shape(buffer).to_vec();
+    // A round costs as much as its largest piece, so the large ones travel together.
+    pieces.sort_by_key(|piece| Reverse(piece.spans.iter().map(|span| span.len).product::<i64>()));
+    let (staying, moving) = pieces.into_iter().partition(Piece::stays);
+    let rounds = into_rounds(staying).into_iter().chain(into_rounds(moving));
+    let rounds: Vec<_> = rounds.map(|pieces| Round::new(pieces, &shard_shape, axes)).collect();
+
     // A message can be larger than the piece in it, and so overhang the result's edges.
-    let overhang = |dim: usize| {
-        let placed =
-            rounds.iter().flat_map(|round| round.pieces.iter().map(move |piece| (round, piece)));
-        placed.fold(Padding::default(), |pad, (round, piece)| {
-            let start = round.landing(piece, dim);
-            Padding::edges(
-                pad.low.max(-start),
-                pad.high.max(start + round.shape[dim] as i64 - shape[dim] as i64),
-            )
-        })
-    };
-    let margins: Vec<_> = (0..shape.len()).map(overhang).collect();
-    let mut result = b.pad(base, &margins, 0);
+    let mut margins = vec![Padding::default(); shape.len()];
     for round in &rounds {
-        result = round.deliver(b, x, axes, result, &margins);
-    }
-    b.slice(result, &margins.iter().map(|pad| pad.low as usize).collect::<Vec<_>>(), &shape)
-}
-
-/// Groups the pieces so that in each group a member sends at most one and receives at most one.
-/// Those that stay where they are come first; the large ones travel together.
-fn rounds(mut pieces: Vec<Piece>) -> Vec<Vec<Piece>> {
-    pieces.sort_by_key(|piece| Reverse(piece.dims.iter().map(|span| span.len).product::<i64>()));
-    let (own, foreign) = pieces.into_iter().partition(|piece| piece.sender == piece.receiver);
-    let group = |pieces: Vec<Piece>| {
-        let (mut rounds, mut busy) = (Vec::new(), HashSet::new());
-        for piece in pieces {
-            let ends = |round: usize| [(round, piece.sender, true), (round, piece.receiver, false)];
-            let is_free = |&round: &usize| !ends(round).iter().any(|end| busy.contains(end));
-            let round = (0..rounds.len()).find(is_free).unwrap_or(rounds.len());
-            busy.extend(ends(round));
-            rounds.resize_with(rounds.len().max(round + 1), Vec::new);
-            rounds[round].push(piece);
+        for piece in &round.pieces {
+            for (dim, margin) in margins.iter_mut().enumerate() {
+                let start = round.landing(piece, dim);
+                margin.low = margin.low.max(-start);
+                margin.high =
+                    margin.high.max(start + round.message[dim] as i64 - shape[dim] as i64);
+            }
         }
-        rounds
-    };
-    [own, foreign].into_iter().flat_map(group).collect()
+    }
+    let mut result = b.pad(buffer, &margins, 0);
+    for round in &rounds {
+        let message = round.send(b, shard);
+        result = round.receive(b, message, result, &margins);
+    }
+    let start: Vec<_> = margins.iter().map(|margin| margin.low as usize).collect();
+    b.slice(result, &start, &shape)
 }
 
-/// Pieces that travel in one permute, each in a message of the same shape.
+/// Puts each piece into the first round in which its sender and its receiver are both free.
+fn into_rounds(pieces: Vec<Piece>) -> Vec<Vec<Piece>> {
+    let mut rounds: Vec<Vec<Piece>> = Vec::new();
+    // By round.
+    let mut senders: Vec<HashSet<usize>> = Vec::new();
+    let mut receivers: Vec<HashSet<usize>> = Vec::new();
+    for piece in pieces {
+        let is_free = |&round: &usize| {
+            !senders[round].contains(&piece.sender) && !receivers[round].contains(&piece.receiver)
+        };
+        let round = (0..rounds.len()).find(is_free).unwrap_or(rounds.len());
+        if round == rounds.len() {
+            rounds.push(Vec::new());
+            senders.push(HashSet::new());
+            receivers.push(HashSet::new());
+        }
+        senders[round].insert(piece.sender);
+        receivers[round].insert(piece.receiver);
+        rounds[round].push(piece);
+    }
+    rounds
+}
+
+/// Pieces that travel in one permute.
 struct Round<'a> {
     pieces: Vec<Piece>,
-    shape: Vec<usize>,
-    held: &'a [usize],
+    /// The shape of every message: the smallest that holds each piece.
+    message: Vec<usize>,
+    shard: &'a [usize],
+    axes: &'a Axes,
 }
 
 impl<'a> Round<'a> {
-    fn new(pieces: Vec<Piece>, held: &'a [usize]) -> Self {
-        let widest =
-            |dim: usize| pieces.iter().map(|piece| piece.dims[dim].len as usize).max().unwrap_or(0);
-        Self { shape: (0..held.len()).map(widest).collect(), pieces, held }
+    fn new(pieces: Vec<Piece>, shard: &'a [usize], axes: &'a Axes) -> Self {
+        let longest = |dim: usize| {
+            pieces.iter().map(|piece| piece.spans[dim].len as usize).max().unwrap_or(0)
+        };
+        Self { message: (0..shard.len()).map(longest).collect(), pieces, shard, axes }
     }
 
-    /// Where a piece starts within its message, which must lie within the sender's tensor.
+    /// Where a piece starts within its message. That is 0, unless the message would then reach past
+    /// the end of the sender's shard.
     fn inset(&self, piece: &Piece, dim: usize) -> i64 {
-        (piece.dims[dim].source - (self.held[dim] - self.shape[dim]) as i64).max(0)
+        let last_start = (self.shard[dim] - self.message[dim]) as i64;
+        (piece.spans[dim].source - last_start).max(0)
+    }
+
+    /// Where a piece ends within its message.
+    fn end(&self, piece: &Piece, dim: usize) -> i64 {
+        self.inset(piece, dim) + piece.spans[dim].len
     }
 
     /// Where a piece's message starts in the result.
     fn landing(&self, piece: &Piece, dim: usize) -> i64 {
-        piece.dims[dim].target - self.inset(piece, dim)
+        piece.spans[dim].target - self.inset(piece, dim)
     }
 
-    fn deliver(
+    /// Cuts out this device's message, and returns the one that it receives.
+    fn send(&self, b: &mut Builder, shard: Value) -> Value {
+        let mut starts = Vec::new();
+        for dim in 0..self.message.len() {
+            starts
+                .push(self.of_sender(b, |piece| piece.spans[dim].source - self.inset(piece, dim)));
+        }
+        let message = slice_at(b, shard, &starts, &self.message);
+        // One number everywhere is the same on every device.
+        if self.pieces[0].stays() || b.splat(shard).is_some() {
+            return message;
+        }
+        let mut pairs: Vec<_> =
+            self.pieces.iter().map(|piece| (piece.sender, piece.receiver)).collect();
+        pairs.sort_unstable();
+        collective(b, Collective::Permute(pairs), self.axes, message)
+    }
+
+    /// Writes the piece within `message` into `result`, which has `margins`.
+    fn receive(
         &self,
         b: &mut Builder,
-        x: Value,
-        axes: &Axes,
+        mut message: Value,
         result: Value,
         margins: &[Padding],
     ) -> Value {
-        // A scalar for each device, from the piece at whose `end` it is. The others get `idle`, or
-        // without that the first piece's, which keeps the scalar a constant where it can be.
-        let scalar = |b: &mut Builder,
-                      end: fn(&Piece) -> usize,
-                      idle: Option<i64>,
-                      of: &dyn Fn(&Piece) -> i64| {
-            let mut table = vec![idle.unwrap_or_else(|| of(&self.pieces[0])); axes.size()];
-            self.pieces.iter().for_each(|piece| table[end(piece)] = of(piece));
-            lookup(b, axes, &table)
-        };
-        let dims = 0..self.shape.len();
-        let start = |dim: usize| {
-            scalar(b, |p| p.sender, None, &|p| p.dims[dim].source - self.inset(p, dim))
-        };
-        let starts: Vec<_> = dims.clone().map(start).collect();
-        let mut message = block(b, x, &starts, &self.shape);
-        if self.pieces[0].sender != self.pieces[0].receiver && b.splat(x).is_none() {
-            let mut pairs: Vec<_> =
-                self.pieces.iter().map(|piece| (piece.sender, piece.receiver)).collect();
-            pairs.sort_unstable();
-            message = collective(b, Collective::Permute(pairs), axes, message);
+        let mut landings = Vec::new();
+        for (dim, margin) in margins.iter().enumerate() {
+            landings.push(self.of_receiver(b, |piece| self.landing(piece, dim) + margin.low));
         }
-
-        let landing = |dim: usize| {
-            scalar(b, |p| p.receiver, None, &|p| self.landing(p, dim) + margins[dim].low)
-        };
-        let landings: Vec<_> = dims.clone().map(landing).collect();
         let mut conditions = Vec::new();
-        for dim in dims {
-            let end = |piece: &Piece| self.inset(piece, dim) + piece.dims[dim].len;
+        for (dim, &len) in self.message.iter().enumerate() {
             if self.pieces.iter().any(|piece| self.inset(piece, dim) > 0) {
-                let inset = scalar(b, |p| p.receiver, None, &|p| self.inset(p, dim));
-                conditions.push(compare_index(b, &self.shape, dim, Direction::Ge, inset));
+                let inset = self.of_receiver(b, |piece| self.inset(piece, dim));
+                conditions.push(compare_index(b, &self.message, dim, Direction::Ge, inset));
             }
-            let some_idle = dim == 0 && self.pieces.len() < axes.size();
-            if some_idle || self.pieces.iter().any(|piece| end(piece) < self.shape[dim] as i64) {
-                let end = scalar(b, |p| p.receiver, Some(0), &end);
-                conditions.push(compare_index(b, &self.shape, dim, Direction::Lt, end));
+            // A device that receives nothing has a piece that ends at 0. One dimension can say so.
+            let some_are_idle = dim == 0 && self.pieces.len() < self.axes.size();
+            if some_are_idle || self.pieces.iter().any(|piece| self.end(piece, dim) < len as i64) {
+                let end = self.table(b, 0, |piece| piece.receiver, |piece| self.end(piece, dim));
+                conditions.push(compare_index(b, &self.message, dim, Direction::Lt, end));
             }
         }
-        if let Some(in_piece) = conditions.into_iter().reduce(|all, next| b.and(all, next)) {
-            let there = block(b, result, &landings, &self.shape);
-            message = b.select(in_piece, message, there);
+        if let Some(is_piece) = conditions.into_iter().reduce(|all, next| b.and(all, next)) {
+            let there = slice_at(b, result, &landings, &self.message);
+            message = b.select(is_piece, message, there);
         }
         b.dynamic_update(result, message, &landings)
+    }
+
+    /// A number of the piece that this device sends. A device without one gets the first piece's,
+    /// which keeps the number a constant if all pieces agree.
+    fn of_sender(&self, b: &mut Builder, number: impl Fn(&Piece) -> i64) -> Value {
+        self.table(b, number(&self.pieces[0]), |piece| piece.sender, number)
+    }
+
+    /// Likewise, of the piece that it receives.
+    fn of_receiver(&self, b: &mut Builder, number: impl Fn(&Piece) -> i64) -> Value {
+        self.table(b, number(&self.pieces[0]), |piece| piece.receiver, number)
+    }
+
+    /// A scalar that is each piece's `number` on its `device`, and `idle` on the others.
+    fn table(
+        &self,
+        b: &mut Builder,
+        idle: i64,
+        device: fn(&Piece) -> usize,
+        number: impl Fn(&Piece) -> i64,
+    ) -> Value {
+        let mut table = vec![idle; self.axes.size()];
+        for piece in &self.pieces {
+            table[device(piece)] = number(piece);
+        }
+        lookup(b, self.axes, &table)
     }
 }

@@ -5,9 +5,9 @@ use meshloom_mesh::Axes;
 
 use super::device::mask_padding;
 use super::indexed::to_local;
-use super::local::{Split, Task};
+use super::local::{ShardedOp, Split};
 
-impl Task<'_> {
+impl ShardedOp<'_> {
     /// Runs the op on this device's shards as if they were whole tensors, and merges its results.
     pub(super) fn defined(self, b: &mut Builder, mut shards: Values) -> Values {
         let mut merged_over = Axes::default();

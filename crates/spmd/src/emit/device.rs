@@ -41,7 +41,8 @@ pub(super) fn compare_index(
     bound: Value,
 ) -> Value {
     // One comparison for each index, not for each element.
-    let (index, bound) = (b.iota(&[shape[dim]], 0), b.broadcast(bound, &[shape[dim]], &[]));
+    let index = b.iota(&[shape[dim]], 0);
+    let bound = b.broadcast(bound, &[shape[dim]], &[]);
     let holds = b.compare(direction, index, bound);
     b.broadcast(holds, shape, &[dim])
 }
@@ -59,7 +60,8 @@ pub(super) fn mask_padding(
     if shape[dim] * axes.size() == size {
         return x;
     }
-    let (size, offset) = (b.scalar(DType::I32, size), offset(b, axes, shape[dim]));
+    let size = b.scalar(DType::I32, size);
+    let offset = offset(b, axes, shape[dim]);
     let real = b.sub(size, offset);
     let keep = compare_index(b, &shape, dim, Direction::Lt, real);
     let fill = b.broadcast(fill, &shape, &[]);
@@ -80,15 +82,22 @@ pub(super) fn resize(b: &mut Builder, x: Value, dim: usize, size: usize) -> Valu
 }
 
 /// `len` elements of a dimension, from a scalar start.
-pub(super) fn window(b: &mut Builder, x: Value, dim: usize, start: Value, len: usize) -> Value {
+pub(super) fn dynamic_narrow(
+    b: &mut Builder,
+    x: Value,
+    dim: usize,
+    start: Value,
+    len: usize,
+) -> Value {
     let mut shape = b.shape(x).to_vec();
     let mut starts = vec![b.scalar(DType::I32, 0); shape.len()];
-    (shape[dim], starts[dim]) = (len, start);
-    block(b, x, &starts, &shape)
+    shape[dim] = len;
+    starts[dim] = start;
+    slice_at(b, x, &starts, &shape)
 }
 
 /// A dynamic slice, or a static one if every device starts at the same place.
-pub(super) fn block(b: &mut Builder, x: Value, starts: &[Value], shape: &[usize]) -> Value {
+pub(super) fn slice_at(b: &mut Builder, x: Value, starts: &[Value], shape: &[usize]) -> Value {
     let known: Option<Vec<_>> =
         starts.iter().map(|&start| Some(b.splat(start)?.int() as usize)).collect();
     match known {

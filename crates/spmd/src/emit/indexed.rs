@@ -6,20 +6,25 @@ use meshloom_ir::{
 };
 
 use super::device::with_each;
-use super::local::{Split, Task};
+use super::local::{ShardedOp, Split};
 
-impl<'a> Task<'a> {
-    /// Devices that lack a row give zeros, so the result is a pending sum.
-    pub(super) fn gather(self, b: &mut Builder, dims: &IndexDims, mut x: Values) -> Value {
-        let mut mine = Vec::new();
-        for (slot, split) in self.indexed(dims) {
-            let global = b.clamp(x[1 + slot], 0, split.size - 1);
-            x[1 + slot] = to_local(b, global, &split);
-            mine.push(within(b, x[1 + slot], split.block()));
+impl<'a> ShardedOp<'a> {
+    /// Devices that lack a row give zeros, so the result is a partial sum.
+    pub(super) fn gather(self, b: &mut Builder, dims: &IndexDims, mut shards: Values) -> Value {
+        let (_, indices) = shards.split_at_mut(1);
+        let mut held = Vec::new();
+        for IndexedSplit { index_tensor, split } in self.indexed_splits(dims) {
+            let global = b.clamp(indices[index_tensor], 0, split.size - 1);
+            indices[index_tensor] = to_local(b, global, &split);
+            held.push(within(b, indices[index_tensor], split.block()));
         }
-        let rows = b.copy(self.node, &x)[0];
-        let outer: Vec<_> = (0..b.ty(x[1]).rank()).collect();
-        mine.into_iter().fold(rows, |rows, mine| keep_along(b, rows, mine, &outer))
+        // The result's first dimensions are those of the indices.
+        let index_dims: Vec<_> = (0..b.ty(indices[0]).rank()).collect();
+        let mut rows = b.copy(self.node, &shards)[0];
+        for is_held in held {
+            rows = keep_along(b, rows, is_held, &index_dims);
+        }
+        rows
     }
 
     /// Updates of other devices' rows are out of range here, and so dropped.
@@ -28,82 +33,115 @@ impl<'a> Task<'a> {
         b: &mut Builder,
         dims: &IndexDims,
         combine: Option<Reducer>,
-        mut x: Values,
+        mut shards: Values,
     ) -> Value {
-        for (slot, split) in self.indexed(dims) {
-            x[2 + slot] = to_local(b, x[2 + slot], &split);
+        // The table and the updates come first.
+        const FIRST_INDICES: usize = 2;
+        let indices = &mut shards[FIRST_INDICES..];
+        for IndexedSplit { index_tensor, split } in self.indexed_splits(dims) {
+            indices[index_tensor] = to_local(b, indices[index_tensor], &split);
         }
-        let axes = self.merged_axes(2);
+        let axes = self.merged_axes(FIRST_INDICES);
         let Some(reducer) = combine.filter(|_| !axes.is_empty()) else {
-            return b.copy(self.node, &x)[0];
+            return b.copy(self.node, &shards)[0];
         };
+        // The updates of a maximum or a minimum are split, so the tables are merged. Padding among
+        // the updates is sent out of range.
         let nowhere = b.scalar(DType::I32, -1);
-        x[2] = self.mask(b, 2, Merge, x[2], nowhere);
-        let own = b.copy(self.node, &x)[0];
-        self.exchange(b, Collective::AllReduce(reducer), &axes, own)
+        indices[0] = self.mask(b, FIRST_INDICES, Merge, indices[0], nowhere);
+        let table = b.copy(self.node, &shards)[0];
+        self.exchange(b, Collective::AllReduce(reducer), &axes, table)
     }
 
-    pub(super) fn dynamic_slice(self, b: &mut Builder, x: &[Value]) -> Value {
-        let (wanted, mut shape) = (self.local_shape(), self.local_shape());
-        self.splits(0, Indexed).for_each(|split| shape[split.dim] = split.block());
-        let mut rows = b.dynamic_slice(x[0], &x[1..], &shape);
+    /// Each device gives the elements that it holds and zeros for the others: a partial sum.
+    pub(super) fn dynamic_slice(self, b: &mut Builder, shards: &[Value]) -> Value {
+        let (&table, starts) = shards.split_first().expect("a slice has a tensor");
+        let wanted = self.local_shape();
+        // The dimensions that are not split are sliced first, and the others taken whole.
+        let mut shape = wanted.clone();
+        for split in self.splits(0, Indexed) {
+            shape[split.dim] = split.block();
+        }
+        let mut rows = b.dynamic_slice(table, starts, &shape);
         for split in self.splits(0, Indexed) {
             let len = wanted[split.dim];
-            let start = b.clamp(x[1 + split.dim], 0, split.size - len);
+            let start = b.clamp(starts[split.dim], 0, split.size - len);
             let start = to_local(b, start, &split);
-            let (taken, mine) = take_run(b, rows, split.dim, start, len);
-            rows = keep_along(b, taken, mine, &[split.dim]);
+            let run = take_run(b, rows, split.dim, start, len);
+            rows = keep_along(b, run.elements, run.exists, &[split.dim]);
         }
         rows
     }
 
     /// Rewrites only a window of the shard as large as the update.
-    pub(super) fn dynamic_update(self, b: &mut Builder, x: &[Value]) -> Value {
-        let (mut update, mut starts, mut changed) = (x[1], x[2..].to_vec(), Vec::new());
+    pub(super) fn dynamic_update(self, b: &mut Builder, shards: &[Value]) -> Value {
+        let &[table, mut update, ref starts @ ..] = shards else {
+            unreachable!("an update has two tensors")
+        };
+        let mut starts = starts.to_vec();
+        let mut overlaps = Vec::new();
         for split in self.splits(0, Indexed) {
             let len = b.shape(update)[split.dim];
             let start = b.clamp(starts[split.dim], 0, split.size - len);
             let start = to_local(b, start, &split);
+            // The window is moved into the shard, and takes the part of the update that is over it.
             starts[split.dim] = b.clamp(start, 0, split.block().saturating_sub(len));
             let skipped = b.sub(starts[split.dim], start);
-            let (taken, mine) = take_run(b, update, split.dim, skipped, len.min(split.block()));
-            update = taken;
-            changed.push((split.dim, mine));
+            let run = take_run(b, update, split.dim, skipped, len.min(split.block()));
+            update = run.elements;
+            overlaps.push(run);
         }
         let shape = b.shape(update).to_vec();
-        for (dim, mine) in changed {
-            let (old, mine) =
-                (b.dynamic_slice(x[0], &starts, &shape), b.broadcast(mine, &shape, &[dim]));
-            update = b.select(mine, update, old);
+        for run in overlaps {
+            let old = b.dynamic_slice(table, &starts, &shape);
+            let is_updated = b.broadcast(run.exists, &shape, &[run.dim]);
+            update = b.select(is_updated, update, old);
         }
-        b.dynamic_update(x[0], update, &starts)
+        b.dynamic_update(table, update, &starts)
     }
 
-    /// The split dimensions that are indexed, each with the place of its index tensor.
-    fn indexed(self, dims: &IndexDims) -> impl Iterator<Item = (usize, Split<'a>)> {
-        let slot = |split: Split<'a>| {
-            Some((dims.indexed.iter().position(|&dim| dim == split.dim)?, split))
-        };
-        self.splits(0, Indexed).filter_map(slot)
+    fn indexed_splits(self, dims: &IndexDims) -> impl Iterator<Item = IndexedSplit<'a>> {
+        self.splits(0, Indexed).filter_map(|split| {
+            let index_tensor = dims.indexed.iter().position(|&dim| dim == split.dim)?;
+            Some(IndexedSplit { index_tensor, split })
+        })
     }
 }
 
+/// A split dimension of a table that indices select in.
+struct IndexedSplit<'a> {
+    /// Which of the op's index tensors does.
+    index_tensor: usize,
+    split: Split<'a>,
+}
+
+/// Global indices as indices into this device's shard.
 pub(super) fn to_local(b: &mut Builder, indices: Value, split: &Split<'_>) -> Value {
     let offset = split.offset(b);
     with_each(b, BinaryOp::Sub, indices, offset)
 }
 
+/// Whether each index is from 0 to below `size`. As unsigned, a negative one is huge.
 fn within(b: &mut Builder, indices: Value, size: usize) -> Value {
     let unsigned = b.bitcast(indices, DType::U32);
     b.compare_scalar(Direction::Lt, unsigned, size)
 }
 
-/// `len` elements of a dimension from a scalar `start`, and which of them exist.
-fn take_run(b: &mut Builder, x: Value, dim: usize, start: Value, len: usize) -> (Value, Value) {
+/// Consecutive indices of a dimension, of which some may lie outside the tensor.
+struct Run {
+    dim: usize,
+    elements: Value,
+    /// For each index, whether it lies within.
+    exists: Value,
+}
+
+/// `len` elements of a dimension from a scalar `start`.
+fn take_run(b: &mut Builder, x: Value, dim: usize, start: Value, len: usize) -> Run {
     let steps = b.iota(&[len], 0);
     let indices = with_each(b, BinaryOp::Add, steps, start);
-    let (rows, size) = (b.take(x, dim, indices), b.shape(x)[dim]);
-    (b.move_dim(rows, 0, dim), within(b, indices, size))
+    let rows = b.take(x, dim, indices);
+    let size = b.shape(x)[dim];
+    Run { dim, elements: b.move_dim(rows, 0, dim), exists: within(b, indices, size) }
 }
 
 fn keep_along(b: &mut Builder, x: Value, keep: Value, dims: &[usize]) -> Value {

@@ -1,4 +1,7 @@
 //! One device's part of one op.
+//!
+//! Most ops just run on their shards. The others are in the modules beside this one, by what they
+//! need: neighbours' elements, offsets for their indices, or a merge of their results.
 
 use meshloom_ir::{
     BinaryOp, Builder, FactorKind, Graph, Node, Op, Reducer, Rule, Type, Value, Values,
@@ -13,7 +16,7 @@ use crate::strategy::Strategy;
 
 /// An op of the global graph, and how it is divided.
 #[derive(Clone, Copy)]
-pub(super) struct Task<'a> {
+pub(super) struct ShardedOp<'a> {
     pub(super) graph: &'a Graph,
     pub(super) node: &'a Node,
     pub(super) rule: &'a Rule,
@@ -29,6 +32,7 @@ pub(super) struct Split<'a> {
 }
 
 impl Split<'_> {
+    /// The size of each shard, padding included.
     pub(super) fn block(&self) -> usize {
         self.size.div_ceil(self.axes.size())
     }
@@ -39,7 +43,7 @@ impl Split<'_> {
     }
 }
 
-impl<'a> Task<'a> {
+impl<'a> ShardedOp<'a> {
     /// Emits the op on shards that are laid out as the strategy demands.
     pub(super) fn emit(self, b: &mut Builder, mut x: Values) -> Values {
         let op = &self.node.op;
@@ -52,6 +56,7 @@ impl<'a> Task<'a> {
         if matches!(op, Op::Composite(_) | Op::Custom(_)) {
             return self.defined(b, x);
         }
+        // Padding must add nothing to a sum.
         for (operand, local) in x.iter_mut().enumerate() {
             if self.splits(operand, FactorKind::Sum).next().is_some() {
                 let zero = b.scalar(b.ty(*local).dtype, 0);
@@ -60,8 +65,8 @@ impl<'a> Task<'a> {
         }
         let one = match op {
             Op::Constant(data) => {
-                let (whole, sharding) =
-                    (b.constant(data.clone()), self.strategy.result(self.rule, 0));
+                let whole = b.constant(data.clone());
+                let sharding = self.strategy.result(self.rule, 0);
                 reshard(b, whole, data.ty(), &Sharding::replicated(data.ty().rank()), &sharding, 1)
             }
             Op::Iota { ty, dim } => self.iota(b, ty, *dim),
@@ -84,7 +89,36 @@ impl<'a> Task<'a> {
                 return self.reduce(b, *reducer, x);
             }
             Op::TopK(k) => return self.top_k(b, *k, x[0]),
-            _ => return b.node(op.resized(&self.local_shape()), &x, self.node.regions.clone()),
+            // These need no more than the shapes of their shards.
+            Op::Unary(_)
+            | Op::Binary(_)
+            | Op::Compare(_)
+            | Op::Select
+            | Op::Convert(_)
+            | Op::Bitcast(_)
+            | Op::Broadcast { .. }
+            | Op::Transpose(_)
+            | Op::Concat(_)
+            | Op::Dot { .. }
+            | Op::Reduce { .. }
+            | Op::Sort(_)
+            | Op::StopGradient
+            | Op::Boundary
+            | Op::Accumulate => {
+                return b.node(op.resized(&self.local_shape()), &x, self.node.regions.clone());
+            }
+            Op::Constrain(_) | Op::Composite(_) | Op::Custom(_) => {
+                unreachable!("these returned above")
+            }
+            Op::While
+            | Op::Case
+            | Op::Barrier
+            | Op::Manual { .. }
+            | Op::Collective { .. }
+            | Op::AxisIndex(_)
+            | Op::Gradient { .. }
+            | Op::Batched { .. }
+            | Op::Remat => unreachable!("`{}` has no factor to divide", op.name()),
         };
         smallvec![one]
     }
@@ -111,11 +145,13 @@ impl<'a> Task<'a> {
         b: &mut Builder,
         operand: usize,
         kind: FactorKind,
-        x: Value,
+        mut shard: Value,
         fill: Value,
     ) -> Value {
-        self.splits(operand, kind)
-            .fold(x, |x, split| mask_padding(b, x, split.dim, split.axes, split.size, fill))
+        for split in self.splits(operand, kind) {
+            shard = mask_padding(b, shard, split.dim, split.axes, split.size, fill);
+        }
+        shard
     }
 
     /// The global type of an operand.
@@ -134,7 +170,8 @@ impl<'a> Task<'a> {
     }
 
     fn iota(self, b: &mut Builder, ty: &Type, dim: usize) -> Value {
-        let (shape, axes) = (self.local_shape(), &self.strategy.factors[dim]);
+        let shape = self.local_shape();
+        let axes = &self.strategy.factors[dim];
         let mut index = b.iota(&shape, dim);
         if !axes.is_empty() {
             let start = offset(b, axes, shape[dim]);

@@ -6,57 +6,56 @@ use meshloom_mesh::Axes;
 use smallvec::smallvec;
 
 use super::device::{collective, with_each};
-use super::local::Task;
+use super::local::ShardedOp;
 
-impl Task<'_> {
-    pub(super) fn reduce(self, b: &mut Builder, reducer: Reducer, mut x: Values) -> Values {
+impl ShardedOp<'_> {
+    /// Each device reduces its shard, and then all reduce their results.
+    pub(super) fn reduce(self, b: &mut Builder, reducer: Reducer, mut shards: Values) -> Values {
+        // With a region, the tensors are followed by their identities.
         let tensors = self.node.results.len();
-        for i in 0..tensors {
-            let dtype = self.operand(i).dtype;
-            let identity = x
-                .get(tensors + i)
-                .copied()
-                .unwrap_or_else(|| b.scalar(dtype, reducer.identity(dtype)));
-            x[i] = self.mask(b, i, Merge, x[i], identity);
+        for operand in 0..tensors {
+            let dtype = self.operand(operand).dtype;
+            let identity = match shards.get(tensors + operand) {
+                Some(&given) => given,
+                None => b.scalar(dtype, reducer.identity(dtype)),
+            };
+            shards[operand] = self.mask(b, operand, Merge, shards[operand], identity);
         }
-        let parts = b.copy(self.node, &x);
+        let parts = b.copy(self.node, &shards);
         let axes = self.merged_axes(0);
         if axes.is_empty() {
             return parts;
         }
         if reducer != Reducer::Region {
-            return smallvec![self.exchange(
-                b,
-                Collective::AllReduce(reducer),
-                &axes.sorted(),
-                parts[0]
-            )];
+            let all_reduce = Collective::AllReduce(reducer);
+            return smallvec![self.exchange(b, all_reduce, &axes.sorted(), parts[0])];
         }
-        for (slot, part) in x.iter_mut().zip(parts) {
-            let row = [&[1], b.shape(part)].concat();
-            let row = b.reshape(part, &row);
-            *slot = self.exchange(b, Collective::AllGather(0), &axes, row);
+        // No collective takes a region, so every device stacks all parts and reduces the stack.
+        for (operand, part) in parts.into_iter().enumerate() {
+            let one_row = [&[1], b.shape(part)].concat();
+            let row = b.reshape(part, &one_row);
+            shards[operand] = self.exchange(b, Collective::AllGather(0), &axes, row);
         }
-        b.node(Op::Reduce { dims: vec![0], reducer }, &x, self.node.regions.clone())
+        b.node(Op::Reduce { dims: vec![0], reducer }, &shards, self.node.regions.clone())
     }
 
-    /// Each device nominates its own best, and all choose among the nominees.
-    pub(super) fn top_k(self, b: &mut Builder, k: usize, x: Value) -> Values {
-        let Some(split) = self.splits(0, Merge).next() else { return b.copy(self.node, &[x]) };
+    /// Each device takes the top of its shard, and all take the top of those candidates.
+    pub(super) fn top_k(self, b: &mut Builder, k: usize, shard: Value) -> Values {
+        let Some(split) = self.splits(0, Merge).next() else { return b.copy(self.node, &[shard]) };
         let dtype = self.operand(0).dtype;
         let lowest = b.scalar(dtype, Reducer::Max.identity(dtype));
-        let x = self.mask(b, 0, Merge, x, lowest);
-        let own = b.node(Op::TopK(k.min(split.block())), &[x], Vec::new());
+        let shard = self.mask(b, 0, Merge, shard, lowest);
+        let local = b.node(Op::TopK(k.min(split.block())), &[shard], Vec::new());
         let offset = split.offset(b);
-        let own = [own[0], with_each(b, BinaryOp::Add, own[1], offset)];
-        let [values, indices] =
-            own.map(|own| self.exchange(b, Collective::AllGather(split.dim), split.axes, own));
-        let best = b.node(Op::TopK(k), &[values], Vec::new());
-        let dims = IndexDims {
-            indexed: vec![split.dim],
-            batch: (0..split.dim).map(|dim| (dim, dim)).collect(),
-        };
-        smallvec![best[0], b.op(Op::Gather(dims), &[indices, best[1]])]
+        let global_indices = with_each(b, BinaryOp::Add, local[1], offset);
+        let gather = Collective::AllGather(split.dim);
+        let candidates = self.exchange(b, gather.clone(), split.axes, local[0]);
+        let candidate_indices = self.exchange(b, gather, split.axes, global_indices);
+
+        let best = b.node(Op::TopK(k), &[candidates], Vec::new());
+        let rows = (0..split.dim).map(|dim| (dim, dim)).collect();
+        let by_row = IndexDims { indexed: vec![split.dim], batch: rows };
+        smallvec![best[0], b.op(Op::Gather(by_row), &[candidate_indices, best[1]])]
     }
 
     /// The axes over which the results must be merged, by the dimensions of an operand.
@@ -64,6 +63,7 @@ impl Task<'_> {
         self.splits(operand, Merge).flat_map(|split| split.axes.to_vec()).collect()
     }
 
+    /// A collective that merges results, with that as its reason in the plan.
     pub(super) fn exchange(
         self,
         b: &mut Builder,

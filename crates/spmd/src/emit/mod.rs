@@ -4,18 +4,21 @@ mod blocks;
 mod control;
 mod defined;
 mod device;
+mod fetch;
 mod halo;
 mod indexed;
 mod local;
 mod merge;
+mod regroup;
 mod reshard;
+mod unpool;
 
 use meshloom_ir::{Builder, FactorKind, Graph, Node, Op, Origin, Phase, Rule, Value, Values};
 use meshloom_sharding::{Sharding, Spec};
 use smallvec::smallvec;
 
-use self::halo::Part;
-use self::local::Task;
+use self::local::ShardedOp;
+use self::regroup::Part;
 use crate::cost::{Prices, shard_bytes};
 use crate::search::{Scope, Solution};
 use crate::strategy::Strategy;
@@ -103,7 +106,7 @@ impl<'a> Emitter<'a> {
     }
 
     fn op(&mut self, node: &'a Node, rule: &Rule, strategy: &Strategy) -> Result<Values> {
-        let task = Task { graph: self.graph, node, rule, strategy };
+        let task = ShardedOp { graph: self.graph, node, rule, strategy };
         let wanted = |(index, &operand)| (operand, strategy.operand(rule, index));
         let operands = node.operands.iter().enumerate().map(wanted);
         let locals = match node.op {

@@ -7,8 +7,8 @@ use meshloom_ir::{Builder, Collective, Direction, Op, Type, Value};
 use meshloom_mesh::{Axes, Axis};
 use meshloom_sharding::Sharding;
 
-use super::blocks::{Piece, assemble};
-use super::device::{collective, filler, offset, resize, window};
+use super::blocks::{Piece, Span, assemble};
+use super::device::{collective, dynamic_narrow, filler, offset, resize};
 use crate::route::{Step, StepKind, route};
 
 /// Takes the shard `x` of a tensor of type `ty` from one layout to another.
@@ -23,21 +23,22 @@ pub(super) fn reshard(
     if from == to {
         return x;
     }
-    if ty.elements() == 0
-        || b.splat(x).is_some_and(|only| {
-            only.float() == 0.0 && from.pending.is_empty() && !to.pending.is_empty()
-        })
-    {
+    // Zeros are their own partial sums.
+    let becomes_partial = from.pending.is_empty() && !to.pending.is_empty();
+    let is_zero = b.splat(x).is_some_and(|only| only.float() == 0.0);
+    if ty.elements() == 0 || (is_zero && becomes_partial) {
         return b.full(ty.with_shape(to.padded_shape(&ty.shape)), 0);
     }
     let mut before = from.clone();
     for Step { kind, axes, after } in route(&ty.shape, from, to) {
         let shape = after.padded_shape(&ty.shape);
+        // Pads a dimension, so that it can be cut into equal shards.
         let divisible = |b: &mut Builder, dim: usize| resize(b, x, dim, shape[dim] * axes.size());
         x = match kind {
             StepKind::Slice(dim) => {
-                let (padded, start) = (divisible(b, dim), offset(b, &axes, shape[dim]));
-                window(b, padded, dim, start, shape[dim])
+                let padded = divisible(b, dim);
+                let start = offset(b, &axes, shape[dim]);
+                dynamic_narrow(b, padded, dim, start, shape[dim])
             }
             StepKind::Collective(kind) => {
                 let operand = match kind {
@@ -47,6 +48,7 @@ pub(super) fn reshard(
                     _ => x,
                 };
                 let received = collective(b, kind, &axes, operand);
+                // A dimension that has been gathered drops its padding.
                 b.slice(received, &vec![0; shape.len()], &shape)
             }
             StepKind::Blocks => {
@@ -70,42 +72,51 @@ pub(super) fn reshard(
 /// has been asked least.
 fn pieces(shape: &[usize], from: &Sharding, to: &Sharding, group: &Axes) -> Vec<Piece> {
     let block = from.padded_shape(shape);
-    let tile =
-        |member: usize| from.dims.iter().map(|axes| axes.index(group.member(0, member))).collect();
+    // A tile is an old shard, named by its index along each dimension. Its replicas hold it.
     let mut holders: HashMap<Vec<usize>, Vec<usize>> = HashMap::new();
-    (0..group.size()).for_each(|member| holders.entry(tile(member)).or_default().push(member));
+    for member in 0..group.size() {
+        let tile = from.dims.iter().map(|axes| axes.index(group.member(0, member))).collect();
+        holders.entry(tile).or_default().push(member);
+    }
 
-    let (mut pieces, mut asked) = (Vec::new(), vec![0; group.size()]);
+    let mut pieces = Vec::new();
+    let mut times_asked = vec![0; group.size()];
     for receiver in 0..group.size() {
         let wanted = to.region(shape, group.member(0, receiver));
-        let touched = |(range, &block): (&Range<usize>, _)| match range.is_empty() {
-            true => 0..0,
-            false => range.start / block..range.end.div_ceil(block),
-        };
-        for tile in combinations(wanted.iter().zip(&block).map(touched)) {
-            let by_load = |&&holder: &&usize| (holder != receiver, asked[holder]);
-            let Some(&sender) = holders[&tile].iter().min_by_key(by_load) else { continue };
-            asked[sender] += usize::from(sender != receiver);
-            let mut piece = Piece { sender, receiver, ..Piece::default() };
-            for ((range, index), block) in wanted.iter().zip(tile).zip(&block) {
-                let start = range.start.max(index * block);
-                piece.push_dim(
-                    start - index * block,
-                    start - range.start,
-                    range.end.min((index + 1) * block) - start,
-                );
+        for tile in tiles_under(&wanted, &block) {
+            let preference = |&&holder: &&usize| (holder != receiver, times_asked[holder]);
+            let sender =
+                *holders[&tile].iter().min_by_key(preference).expect("a tile has a holder");
+            if sender != receiver {
+                times_asked[sender] += 1;
             }
-            pieces.push(piece);
+            let mut spans = Vec::new();
+            for (dim, range) in wanted.iter().enumerate() {
+                let tile_start = tile[dim] * block[dim];
+                let start = range.start.max(tile_start);
+                let end = range.end.min(tile_start + block[dim]);
+                spans.push(Span::new(start - tile_start, start - range.start, end - start));
+            }
+            pieces.push(Piece { sender, receiver, spans });
         }
     }
     pieces
 }
 
-fn combinations(ranges: impl Iterator<Item = Range<usize>>) -> Vec<Vec<usize>> {
-    ranges.fold(vec![Vec::new()], |heads, range| {
-        heads
-            .iter()
-            .flat_map(|head| range.clone().map(move |last| [&head[..], &[last]].concat()))
-            .collect()
-    })
+/// The tiles of the shape `block` that a region overlaps, in row-major order.
+fn tiles_under(region: &[Range<usize>], block: &[usize]) -> Vec<Vec<usize>> {
+    if region.iter().any(Range::is_empty) {
+        return Vec::new();
+    }
+    let mut tiles = vec![Vec::new()];
+    for (range, &size) in region.iter().zip(block) {
+        let mut longer = Vec::new();
+        for tile in &tiles {
+            for index in range.start / size..range.end.div_ceil(size) {
+                longer.push([&tile[..], &[index]].concat());
+            }
+        }
+        tiles = longer;
+    }
+    tiles
 }

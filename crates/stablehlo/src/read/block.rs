@@ -25,13 +25,9 @@ impl<'a> Program<'a> {
         mut names: Names<'a>,
         depth: usize,
     ) -> Parsed<Vec<Value>> {
-        names.extend(
-            region
-                .arguments
-                .iter()
-                .zip(arguments)
-                .map(|(own, &value)| (own[0].word().unwrap_or_default(), vec![value])),
-        );
+        for (declaration, &value) in region.arguments.iter().zip(arguments) {
+            names.insert(declaration[0].word().unwrap_or_default(), vec![value]);
+        }
         for op in statements(region.body)? {
             self.ops.set(self.ops.get() + 1);
             if self.ops.get() > MAX_OPS || depth > MAX_DEPTH {
@@ -72,6 +68,15 @@ fn resolve(names: &Names<'_>, token: &Token<'_>) -> Parsed<Value> {
     value().ok_or_else(|| token.fault(format!("`{word}` is not defined")))
 }
 
+/// The dimensions that an XLA sharding annotation leaves to the compiler.
+fn unspecified_dims(op: &Statement<'_>) -> Vec<usize> {
+    let config = op.attribute(&["backend_config"]).and_then(|config| config.first()?.name());
+    let Some(list) = config.and_then(|config| config.strip_prefix("unspecified_dims=")) else {
+        return Vec::new();
+    };
+    list.split(['[', ',', ']']).filter_map(|dim| dim.trim().parse().ok()).collect()
+}
+
 impl<'a> Call<'_, 'a> {
     /// Lowers the op, checks its results against the text's types, and applies its annotation.
     fn checked_results(&mut self) -> Parsed<Vec<Value>> {
@@ -90,29 +95,22 @@ impl<'a> Call<'_, 'a> {
             }
             _ => self.program.meshes.annotated(op.attributes(), &ranks)?,
         };
-        let open = op
-            .attribute(&["backend_config"])
-            .and_then(|config| config.first()?.name()?.strip_prefix("unspecified_dims="));
-        for dim in open
-            .unwrap_or_default()
-            .split(['[', ',', ']'])
-            .filter_map(|dim| dim.trim().parse::<usize>().ok())
-        {
-            constraints
-                .iter_mut()
-                .filter_map(|own| own.dims.get_mut(dim))
-                .for_each(|axes| *axes = None);
-        }
-        let constrain =
-            |(value, constraint): (Value, meshloom_sharding::Constraint)| match constraint
-                .dims
-                .iter()
-                .any(Option::is_some)
+        for dim in unspecified_dims(op) {
+            for axes in constraints.iter_mut().filter_map(|constraint| constraint.dims.get_mut(dim))
             {
-                true => self.b.op(Op::Constrain(constraint), &[value]),
-                false => value,
-            };
-        Ok(results.into_iter().zip(constraints).map(constrain).collect())
+                *axes = None;
+            }
+        }
+        let mut constrained = Vec::new();
+        for (value, constraint) in results.into_iter().zip(constraints) {
+            let is_open = constraint.dims.iter().all(Option::is_none);
+            constrained.push(if is_open {
+                value
+            } else {
+                self.b.op(Op::Constrain(constraint), &[value])
+            });
+        }
+        Ok(constrained)
     }
 
     /// Inlines the function that one of the keys names.
@@ -123,7 +121,8 @@ impl<'a> Call<'_, 'a> {
             .functions
             .get(name)
             .ok_or_else(|| self.op.fault(format!("there is no function @{name}")))?;
-        let (takes, given) = (callee.regions[0].types()?, self.b.types(&self.x));
+        let takes = callee.regions[0].types()?;
+        let given = self.b.types(&self.x);
         if takes != given {
             return Err(self.op.fault(format!("@{name} takes {takes:?}, not {given:?}")));
         }
@@ -131,7 +130,8 @@ impl<'a> Call<'_, 'a> {
     }
 
     pub(super) fn while_loop(&mut self) -> Parsed<Vec<Value>> {
-        let (state, captured) = (self.b.types(&self.x), self.captured());
+        let state = self.b.types(&self.x);
+        let captured = self.captured();
         let regions = vec![
             self.region(0, &state, &captured, false)?,
             self.region(1, &state, &captured, true)?,
@@ -142,7 +142,8 @@ impl<'a> Call<'_, 'a> {
 
     /// `case`, and `if`, whose first branch is for true.
     pub(super) fn case(&mut self) -> Parsed<Vec<Value>> {
-        let ([mut index], captured) = (self.operands()?, self.captured());
+        let [mut index] = self.operands()?;
+        let captured = self.captured();
         let branches = (0..self.op.regions.len()).map(|at| self.region(at, &[], &captured, false));
         let mut branches: Vec<_> = branches.collect::<Parsed<_>>()?;
         if short(self.op.name) == "if" {
@@ -195,8 +196,8 @@ impl<'a> Call<'_, 'a> {
             return Err(self.op.fault(format!("a region must take {} arguments", takes.len())));
         }
         let mut b = Builder::at(self.b.origin.clone());
-        let (arguments, inner) =
-            (b.inputs(takes.iter().cloned()), b.inputs(self.b.types(captured)));
+        let arguments = b.inputs(takes.iter().cloned());
+        let inner = b.inputs(self.b.types(captured));
         let mut names = Names::new();
         for (name, values) in self.mentioned() {
             let import = |value: &Value| match captured.binary_search(value) {
@@ -208,7 +209,9 @@ impl<'a> Call<'_, 'a> {
             names.entry(name).or_insert_with(|| values.iter().map(import).collect());
         }
         let mut results = self.program.block(&mut b, region, &arguments, names, self.depth + 1)?;
-        results.extend(inner.iter().filter(|_| returns_captured));
+        if returns_captured {
+            results.extend(inner);
+        }
         b.finish(results)
             .and_then(|graph| meshloom_ir::prune(&graph))
             .map(Arc::new)

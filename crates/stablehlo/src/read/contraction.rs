@@ -3,12 +3,14 @@
 use meshloom_ir::{DotDims, Op, Value};
 
 use super::Parsed;
+use super::movement::inverse;
 use super::ops::Call;
 use super::reduction::window;
 use super::tokens::{Token, items, walk};
 
 pub(super) fn dot(call: &mut Call<'_, '_>) -> Parsed<Value> {
-    let (text, [a, b]) = (call.op, same_type(call)?);
+    let text = call.op;
+    let [a, b] = same_type(call)?;
     let pairs = |pretty: &str, generic: &str| {
         let sides =
             ["lhs", "rhs"].map(|side| text.sizes(&[&format!("{side}_{generic}_dimensions")]));
@@ -36,7 +38,8 @@ pub(super) fn dot(call: &mut Call<'_, '_>) -> Parsed<Value> {
 
 /// The operands, in the result's element type unless they share one of its kind.
 fn same_type(call: &mut Call<'_, '_>) -> Parsed<[Value; 2]> {
-    let (operands, result) = (call.operands()?, call.result()?.dtype);
+    let operands = call.operands()?;
+    let result = call.result()?.dtype;
     let [a, b] = operands.map(|x| call.b.ty(x).dtype);
     Ok(operands.map(|x| {
         if a == b && a.is_float() == result.is_float() { x } else { call.b.convert(x, result) }
@@ -45,7 +48,9 @@ fn same_type(call: &mut Call<'_, '_>) -> Parsed<[Value; 2]> {
 
 /// Both kinds of groups become the IR's group dimension.
 pub(super) fn convolution(call: &mut Call<'_, '_>) -> Parsed<Value> {
-    let (text, [x, kernel], result) = (call.op, same_type(call)?, call.result()?);
+    let text = call.op;
+    let [x, kernel] = same_type(call)?;
+    let result = call.result()?;
     let rank = result.rank();
     call.require(
         rank >= 2 && [x, kernel].iter().all(|&x| call.b.ty(x).rank() == rank),
@@ -56,6 +61,7 @@ pub(super) fn convolution(call: &mut Call<'_, '_>) -> Parsed<Value> {
         walk(text.attribute(&["dim_numbers", "dimension_numbers"]).unwrap_or_default())
             .filter_map(|token| token.group(b'['))
             .collect();
+    // Where a layout such as `[b, 0, 1, f]` has these labels, with the spatial ones between them.
     let order = |at: usize, before: &[&str], after: &[&str]| {
         let layout: Vec<_> = items(layouts.get(at)?).map(|item| &item[0]).collect();
         let spatial: Vec<_> = (0..n).map(|dim| dim.to_string()).collect();
@@ -65,7 +71,7 @@ pub(super) fn convolution(call: &mut Call<'_, '_>) -> Parsed<Value> {
             .chain(spatial.iter().map(String::as_str))
             .chain(after.iter().copied());
         let position = |label| layout.iter().position(|token: &&Token<'_>| token.is(label));
-        labels.map(position).collect::<Option<Vec<_>>>().filter(|_| layout.len() == rank)
+        if layout.len() == rank { labels.map(position).collect::<Option<Vec<_>>>() } else { None }
     };
     let [Some(x_order), Some(kernel_order), Some(result_order)] =
         [order(0, &["b"], &["f"]), order(1, &[], &["i", "o"]), order(2, &["b"], &["f"])]
@@ -75,11 +81,12 @@ pub(super) fn convolution(call: &mut Call<'_, '_>) -> Parsed<Value> {
         );
     };
     let count = |key: &str| Ok(text.sizes(&[key])?.first().map_or(1, |&count| count.max(1)));
-    let (feature_groups, batch_groups) =
-        (count("feature_group_count")?, count("batch_group_count")?);
+    let feature_groups = count("feature_group_count")?;
+    let batch_groups = count("batch_group_count")?;
     let groups = feature_groups * batch_groups;
 
-    let (x, kernel) = (call.b.transpose(x, &x_order), call.b.transpose(kernel, &kernel_order));
+    let x = call.b.transpose(x, &x_order);
+    let kernel = call.b.transpose(kernel, &kernel_order);
     let x = match batch_groups {
         1 => cut(call, x, n + 1, groups)?,
         _ => {
@@ -100,9 +107,7 @@ pub(super) fn convolution(call: &mut Call<'_, '_>) -> Parsed<Value> {
     shape[n + 1] *= shape[n + 2];
     shape.truncate(rank);
     let y = call.add(Op::Reshape(shape), &[y])?;
-    let mut back = vec![0; rank];
-    result_order.iter().enumerate().for_each(|(from, &to)| back[to] = from);
-    Ok(call.b.transpose(y, &back))
+    Ok(call.b.transpose(y, &inverse(&result_order)))
 }
 
 /// Cuts a dimension in two, of which the first has size `groups`.

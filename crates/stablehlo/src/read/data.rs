@@ -118,7 +118,8 @@ pub(super) fn element(word: &str, dtype: DType) -> Option<Literal> {
         }
         _ if dtype.is_float() => Scalar::Float(word.parse().ok()?),
         _ => {
-            let (value, bits) = (word.parse::<i128>().ok()?, 8 * dtype.bytes());
+            let value = word.parse::<i128>().ok()?;
+            let bits = 8 * dtype.bytes();
             (-(1 << (bits - 1))..1 << bits).contains(&value).then_some(Scalar::Int(value))?
         }
     };

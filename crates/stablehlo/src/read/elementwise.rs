@@ -94,14 +94,18 @@ fn total_order_key(b: &mut Builder, x: Value) -> Value {
 fn next_after(b: &mut Builder, x: Value, towards: Value) -> Value {
     let dtype = b.ty(x).dtype;
     let [bits, goal] = [x, towards].map(|x| b.bitcast(x, dtype.unsigned()));
-    let (rising, positive) = (b.compare(Lt, x, towards), b.compare_scalar(Gt, x, 0));
+    let rising = b.compare(Lt, x, towards);
+    let positive = b.compare_scalar(Gt, x, 0);
     let outwards = b.compare(Eq, rising, positive);
-    let (further, nearer) = (b.with_scalar(Add, bits, 1), b.with_scalar(Add, bits, -1));
+    let further = b.with_scalar(Add, bits, 1);
+    let nearer = b.with_scalar(Add, bits, -1);
     let stepped = b.select(outwards, further, nearer);
     let goal_sign = b.with_scalar(And, goal, sign_bit(dtype));
-    let (is_zero, smallest) = (b.compare_scalar(Eq, x, 0), b.with_scalar(Add, goal_sign, 1));
+    let is_zero = b.compare_scalar(Eq, x, 0);
+    let smallest = b.with_scalar(Add, goal_sign, 1);
     let next = b.select(is_zero, smallest, stepped);
-    let (next, arrived) = (b.bitcast(next, dtype), b.compare(Eq, x, towards));
+    let next = b.bitcast(next, dtype);
+    let arrived = b.compare(Eq, x, towards);
     let next = b.select(arrived, towards, next);
     [x, towards].into_iter().fold(next, |next, operand| keep_nan(b, operand, next))
 }
@@ -122,33 +126,40 @@ fn reduce_precision(call: &mut Call<'_, '_>) -> Parsed<Value> {
         None => (call.op.size(&["exponent_bits"])?, call.op.size(&["mantissa_bits"])?),
     };
     call.require(exponent > 0, "the exponent needs a bit")?;
-    let ([x], b) = (floats(call)?, &mut *call.b);
+    let [x] = floats(call)?;
+    let b = &mut *call.b;
     let dtype = b.ty(x).dtype;
-    let own_mantissa = match dtype {
+    let stored_mantissa = match dtype {
         DType::BF16 => 7,
         DType::F16 => 10,
         DType::F32 => 23,
         _ => 52,
     };
-    let own_exponent = 8 * dtype.bytes() - 1 - own_mantissa;
+    let stored_exponent = 8 * dtype.bytes() - 1 - stored_mantissa;
     let mut bits = b.bitcast(x, dtype.unsigned());
-    if let Some(dropped @ 1..) = own_mantissa.checked_sub(mantissa) {
+    if let Some(dropped @ 1..) = stored_mantissa.checked_sub(mantissa) {
         let kept = b.with_scalar(ShiftRightLogical, bits, dropped);
         let odd = b.with_scalar(And, kept, 1);
         let nudge = b.with_scalar(Add, odd, (1u64 << (dropped - 1)) - 1);
         let nudged = b.add(bits, nudge);
         bits = b.with_scalar(And, nudged, u64::MAX << dropped);
     }
-    if exponent < own_exponent {
+    if exponent < stored_exponent {
         let bias = |width: usize| (1u64 << (width - 1)) - 1;
-        let all_ones = ((1u64 << own_exponent) - 1) << own_mantissa;
-        let (field, zero) =
-            (b.with_scalar(And, bits, all_ones), b.with_scalar(And, bits, sign_bit(dtype)));
+        let all_ones = ((1u64 << stored_exponent) - 1) << stored_mantissa;
+        let field = b.with_scalar(And, bits, all_ones);
+        let zero = b.with_scalar(And, bits, sign_bit(dtype));
         let infinity = b.with_scalar(Add, zero, all_ones);
-        let over =
-            b.compare_scalar(Gt, field, (bias(own_exponent) + bias(exponent)) << own_mantissa);
-        let under =
-            b.compare_scalar(Le, field, (bias(own_exponent) - bias(exponent)) << own_mantissa);
+        let over = b.compare_scalar(
+            Gt,
+            field,
+            (bias(stored_exponent) + bias(exponent)) << stored_mantissa,
+        );
+        let under = b.compare_scalar(
+            Le,
+            field,
+            (bias(stored_exponent) - bias(exponent)) << stored_mantissa,
+        );
         bits = b.select(over, infinity, bits);
         bits = b.select(under, zero, bits);
     }
@@ -158,7 +169,8 @@ fn reduce_precision(call: &mut Call<'_, '_>) -> Parsed<Value> {
 
 /// Between widths, the narrow side has one more dimension, with the least significant part first.
 fn bitcast(call: &mut Call<'_, '_>) -> Parsed<Value> {
-    let ([x], to) = (call.operands()?, call.result()?);
+    let [x] = call.operands()?;
+    let to = call.result()?;
     let from = call.b.ty(x).clone();
     if from.dtype.bytes() == to.dtype.bytes() {
         return Ok(call.b.bitcast(x, to.dtype));

@@ -4,6 +4,7 @@
 use meshloom_ir::{BinaryOp, Builder, DType, Direction, IndexDims, Op, Reducer, Value};
 
 use super::Parsed;
+use super::movement::inverse;
 use super::ops::Call;
 use super::reduction::well_known;
 
@@ -13,12 +14,15 @@ pub(super) fn dynamic(call: &mut Call<'_, '_>, slices: bool) -> Parsed<Value> {
         false => (Op::DynamicUpdate, 2),
     };
     let mut operands = call.x.clone();
-    operands.iter_mut().skip(tensors).for_each(|start| *start = index(call.b, *start));
+    for start in operands.iter_mut().skip(tensors) {
+        *start = index(call.b, *start);
+    }
     call.add(op, &operands)
 }
 
 pub(super) fn gather(call: &mut Call<'_, '_>) -> Parsed<Value> {
-    let ([x, starts], result) = (call.operands()?, call.result()?);
+    let [x, starts] = call.operands()?;
+    let result = call.result()?;
     let keys = [
         "offset_dims",
         "collapsed_slice_dims",
@@ -34,9 +38,7 @@ pub(super) fn gather(call: &mut Call<'_, '_>) -> Parsed<Value> {
         numbers.lookup(call, x, starts, &call.op.sizes(&["slice_sizes"])?, OutOfRange::Clamp)?;
     let found =
         call.add(Op::Gather(lookup.dims), &[&[lookup.table], &lookup.indices[..]].concat())?;
-    let mut back = vec![0; lookup.order.len()];
-    lookup.order.iter().enumerate().for_each(|(from, &to)| back[to] = from);
-    Ok(call.b.transpose(found, &back))
+    Ok(call.b.transpose(found, &inverse(&lookup.order)))
 }
 
 pub(super) fn scatter(call: &mut Call<'_, '_>) -> Parsed<Value> {
@@ -50,7 +52,8 @@ pub(super) fn scatter(call: &mut Call<'_, '_>) -> Parsed<Value> {
         "scatter_indices_batching_dims",
     ];
     let numbers = Numbers::read(call, keys, x, starts, call.b.ty(updates).rank())?;
-    let (whole, region) = (call.b.ty(x).clone(), call.scalar_region(0)?);
+    let whole = call.b.ty(x).clone();
+    let region = call.scalar_region(0)?;
     if whole.elements() == 0 || call.b.ty(updates).elements() == 0 {
         return Ok(x);
     }
@@ -116,10 +119,14 @@ impl Numbers {
     ) -> Parsed<Self> {
         let [window_places, collapsed, start_dims, table_batch, starts_batch] =
             keys.map(|key| call.op.sizes(&[key]));
-        let (window_places, collapsed, start_dims) = (window_places?, collapsed?, start_dims?);
-        let (table_batch, starts_batch) = (table_batch?, starts_batch?);
+        let window_places = window_places?;
+        let collapsed = collapsed?;
+        let start_dims = start_dims?;
+        let table_batch = table_batch?;
+        let starts_batch = starts_batch?;
         let vector_dim = call.op.sizes(&["index_vector_dim"])?.first().copied().unwrap_or(0);
-        let (rank, starts) = (call.b.ty(x).rank(), call.b.shape(starts));
+        let rank = call.b.ty(x).rank();
+        let starts = call.b.shape(starts);
         let window_dims: Vec<_> = (0..rank)
             .filter(|dim| !collapsed.contains(dim) && !table_batch.contains(dim))
             .collect();
@@ -144,7 +151,7 @@ impl Numbers {
     }
 
     fn window_place(&self, dim: usize) -> Option<usize> {
-        Some(self.window_places[self.window_dims.iter().position(|&own| own == dim)?])
+        Some(self.window_places[self.window_dims.iter().position(|&listed| listed == dim)?])
     }
 
     fn lookup(
@@ -161,7 +168,8 @@ impl Numbers {
             "the window does not fit",
         )?;
         let b = &mut *call.b;
-        let component = |dim: usize| self.start_dims.iter().position(|&own| own == dim);
+        let component = |dim: usize| self.start_dims.iter().position(|&listed| listed == dim);
+        // A window that covers a dimension needs no index for it, unless a bad start would drop it.
         let taken_whole = |dim: usize| {
             self.window_place(dim).is_some()
                 && sizes[dim] == shape[dim]
@@ -170,10 +178,13 @@ impl Numbers {
         let batched = |dim: usize| self.batch.iter().any(|pair| pair.0 == dim);
         let mut indexed: Vec<_> =
             (0..shape.len()).filter(|&dim| !batched(dim) && !taken_whole(dim)).collect();
+        // The indexed dimensions in which a window covers a run of indices.
         let runs: Vec<_> =
             indexed.iter().copied().filter(|&dim| self.window_place(dim).is_some()).collect();
 
-        let (starts, mut outer) = (index(b, starts), b.shape(starts).to_vec());
+        // Each index tensor has the starts' outer dimensions, and then one for each run.
+        let mut outer = b.shape(starts).to_vec();
+        let starts = index(b, starts);
         let has_vector_dim = self.vector_dim < outer.len();
         if has_vector_dim {
             outer.remove(self.vector_dim);
@@ -182,24 +193,25 @@ impl Numbers {
         let zeros = b.full(meshloom_ir::Type::new(DType::I32, all.clone()), 0);
         let mut indices = Vec::new();
         for &dim in &indexed {
-            let start = component(dim).map_or(zeros, |at| {
-                let own =
+            let mut start = zeros;
+            if let Some(at) = component(dim) {
+                start =
                     if has_vector_dim { b.narrow(starts, self.vector_dim, at, 1) } else { starts };
-                let own = b.reshape(own, &outer);
-                b.broadcast(own, &all, &(0..outer.len()).collect::<Vec<_>>())
+                start = b.reshape(start, &outer);
+                start = b.broadcast(start, &all, &Vec::from_iter(0..outer.len()));
+            }
+            indices.push(match runs.iter().position(|&run| run == dim) {
+                Some(run) if sizes[dim] > 1 => {
+                    run_from(b, start, outer.len() + run, shape[dim] - sizes[dim], rule)
+                }
+                _ => start,
             });
-            indices.push(
-                match runs.iter().position(|&run| run == dim).filter(|_| sizes[dim] > 1) {
-                    Some(run) => {
-                        run_from(b, start, outer.len() + run, shape[dim] - sizes[dim], rule)
-                    }
-                    None => start,
-                },
-            );
         }
+        // The IR wants at least one indexed dimension, so one of size 1 is made up.
         if indexed.is_empty() {
             table = b.reshape(table, &[&shape[..], &[1]].concat());
-            (indexed, indices) = (vec![shape.len()], vec![zeros]);
+            indexed.push(shape.len());
+            indices.push(zeros);
         }
         let inner = runs.iter().copied().chain((0..shape.len()).filter(|&dim| taken_whole(dim)));
         let order = self
@@ -215,7 +227,8 @@ impl Numbers {
 /// The indices of windows that run along `dim`, and may start no later than `last`.
 fn run_from(b: &mut Builder, start: Value, dim: usize, last: usize, rule: OutOfRange) -> Value {
     let shape = b.shape(start).to_vec();
-    let (inside, steps) = (b.clamp(start, 0, last), b.iota(&shape, dim));
+    let inside = b.clamp(start, 0, last);
+    let steps = b.iota(&shape, dim);
     let run = b.add(inside, steps);
     if rule == OutOfRange::Clamp {
         return run;

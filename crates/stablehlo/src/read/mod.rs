@@ -130,8 +130,8 @@ impl<'a> Program<'a> {
             .map(|pair| items(pair[1].inner()).collect());
         let annotations = |values: &[Value], attributes: Vec<&[Token<'a>]>| {
             let constraint = |(index, &value): (usize, &Value)| {
-                let own = attributes.get(index).copied().unwrap_or_default();
-                Ok(self.meshes.annotated(own, &[graph.ty(value).rank()])?.remove(0))
+                let listed = attributes.get(index).copied().unwrap_or_default();
+                Ok(self.meshes.annotated(listed, &[graph.ty(value).rank()])?.remove(0))
             };
             values.iter().enumerate().map(constraint).collect::<Parsed<Vec<_>>>()
         };

@@ -21,8 +21,8 @@ pub(super) fn lower(call: &mut Call<'_, '_>, name: &str) -> Parsed<Option<Value>
             dims: text.sizes(&["dims", "broadcast_dimensions"])?,
         },
         "broadcast" => {
-            let (shape, added) =
-                (call.result()?.shape, text.sizes(&["sizes", "broadcast_sizes"])?.len());
+            let shape = call.result()?.shape;
+            let added = text.sizes(&["sizes", "broadcast_sizes"])?.len();
             Op::Broadcast { dims: (added..shape.len()).collect(), shape }
         }
         "slice" => slice(call)?,
@@ -48,7 +48,8 @@ pub(super) fn lower(call: &mut Call<'_, '_>, name: &str) -> Parsed<Option<Value>
 }
 
 fn slice(call: &Call<'_, '_>) -> Parsed<Op> {
-    let (text, rank) = (call.op, call.result()?.rank());
+    let text = call.op;
+    let rank = call.result()?.rank();
     let ranges: Vec<Vec<i64>> = match text.outer_tokens().iter().find_map(|token| token.group(b'['))
     {
         Some(list) => items(list).map(integers).collect::<Parsed<_>>()?,
@@ -59,7 +60,9 @@ fn slice(call: &Call<'_, '_>) -> Parsed<Op> {
             start?.into_iter().zip(limit?).zip(strides?).map(|((a, b), c)| vec![a, b, c]).collect()
         }
     };
-    let (mut start, mut shape, mut strides) = (Vec::new(), Vec::new(), Vec::new());
+    let mut start = Vec::new();
+    let mut shape = Vec::new();
+    let mut strides = Vec::new();
     for range in ranges {
         let (from, to, stride) = match range[..] {
             [from, to] => (from, to, 1),
@@ -72,4 +75,13 @@ fn slice(call: &Call<'_, '_>) -> Parsed<Op> {
         strides.push(stride as usize);
     }
     Ok(Op::Slice { start, shape, strides })
+}
+
+/// The permutation that undoes `order`.
+pub(super) fn inverse(order: &[usize]) -> Vec<usize> {
+    let mut inverse = vec![0; order.len()];
+    for (from, &to) in order.iter().enumerate() {
+        inverse[to] = from;
+    }
+    inverse
 }

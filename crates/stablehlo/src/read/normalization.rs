@@ -13,7 +13,8 @@ pub(super) fn inference(call: &mut Call<'_, '_>) -> Parsed<Value> {
 
 pub(super) fn training(call: &mut Call<'_, '_>) -> Parsed<Vec<Value>> {
     let [x, scale, offset] = call.operands()?;
-    let (features, b) = (Features::of(call, x)?, &mut *call.b);
+    let features = Features::of(call, x)?;
+    let b = &mut *call.b;
     let mean = features.mean(b, x);
     let centred = features.apply(b, BinaryOp::Sub, x, mean);
     let square = b.mul(centred, centred);
@@ -23,13 +24,16 @@ pub(super) fn training(call: &mut Call<'_, '_>) -> Parsed<Vec<Value>> {
 
 pub(super) fn gradient(call: &mut Call<'_, '_>) -> Parsed<Vec<Value>> {
     let [x, scale, mean, variance, dy] = call.operands()?;
-    let (features, b) = (Features::of(call, x)?, &mut *call.b);
+    let features = Features::of(call, x)?;
+    let b = &mut *call.b;
     let (normal, rstd) = features.standardize(b, x, mean, variance);
     let aligned = b.mul(dy, normal);
-    let (drift, stretch) = (features.mean(b, dy), features.mean(b, aligned));
+    let drift = features.mean(b, dy);
+    let stretch = features.mean(b, aligned);
     let centred = features.apply(b, BinaryOp::Sub, dy, drift);
     let along = features.apply(b, BinaryOp::Mul, normal, stretch);
-    let (across, gain) = (b.sub(centred, along), b.mul(scale, rstd));
+    let across = b.sub(centred, along);
+    let gain = b.mul(scale, rstd);
     Ok(vec![
         features.apply(b, BinaryOp::Mul, across, gain),
         b.sum(aligned, &features.others),
@@ -78,8 +82,8 @@ impl Features {
         variance: Value,
     ) -> (Value, Value) {
         let variance = b.with_scalar(BinaryOp::Add, variance, self.epsilon);
-        let (centred, rstd) =
-            (self.apply(b, BinaryOp::Sub, x, mean), b.unary(UnaryOp::Rsqrt, variance));
+        let centred = self.apply(b, BinaryOp::Sub, x, mean);
+        let rstd = b.unary(UnaryOp::Rsqrt, variance);
         (self.apply(b, BinaryOp::Mul, centred, rstd), rstd)
     }
 

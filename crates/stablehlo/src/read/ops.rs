@@ -136,6 +136,7 @@ fn constant(call: &mut Call<'_, '_>) -> Parsed<Value> {
         data.ok_or_else(|| call.op.fault("its data is not in the text as `dense<...>`"))?,
         &ty,
     )?;
-    let (splat, value) = (data.ty().rank() == 0, call.b.constant(data));
+    let splat = data.ty().rank() == 0;
+    let value = call.b.constant(data);
     Ok(if splat { call.b.broadcast(value, &ty.shape, &[]) } else { value })
 }

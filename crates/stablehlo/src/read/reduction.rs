@@ -44,13 +44,13 @@ fn reduction(call: &mut Call<'_, '_>, op: impl FnOnce(Reducer) -> Op) -> Parsed<
 }
 
 fn starting_from(b: &mut Builder, reducer: Reducer, total: Value, initial: Value) -> Value {
-    match reducer.binary().filter(|_| b.splat(initial) != Some(reducer.identity(b.ty(total).dtype)))
-    {
-        Some(op) => {
+    let is_identity = b.splat(initial) == Some(reducer.identity(b.ty(total).dtype));
+    match reducer.binary() {
+        Some(op) if !is_identity => {
             let initial = b.broadcast_like(initial, total, &[]);
             b.binary(op, initial, total)
         }
-        None => total,
+        _ => total,
     }
 }
 
@@ -109,7 +109,8 @@ pub(super) fn window(op: &Statement<'_>, sizes: &[usize]) -> Parsed<Vec<WindowDi
 
 pub(super) fn select_and_scatter(call: &mut Call<'_, '_>) -> Parsed<Value> {
     let [x, source, initial] = call.operands()?;
-    let (select, scatter) = (call.scalar_region(0)?, call.scalar_region(1)?);
+    let select = call.scalar_region(0)?;
+    let scatter = call.scalar_region(1)?;
     let sum = if call.b.ty(source).dtype == DType::Bool { Reducer::Max } else { Reducer::Sum };
     let (Some((&Op::Compare(select), true)), true) =
         (only_op(&select), well_known(&scatter) == Some(sum))
@@ -126,6 +127,7 @@ pub(super) fn select_and_scatter(call: &mut Call<'_, '_>) -> Parsed<Value> {
 pub(super) fn sort(call: &mut Call<'_, '_>) -> Parsed<Vec<Value>> {
     let rank = call.types.first().map_or(0, Type::rank) as i64;
     let dim = call.op.integers_or(&["dimension"], 1, -1)?[0];
-    let (dim, comparator) = (if dim < 0 { dim + rank } else { dim }, call.scalar_region(0)?);
+    let dim = if dim < 0 { dim + rank } else { dim };
+    let comparator = call.scalar_region(0)?;
     call.node(Op::Sort(dim as usize), &call.x.clone(), vec![comparator])
 }

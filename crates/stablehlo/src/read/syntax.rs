@@ -43,7 +43,8 @@ impl<'a> Region<'a> {
 
 /// Splits a block into its ops.
 pub(super) fn statements<'a>(tokens: &'a [Token<'a>]) -> Parsed<Vec<Statement<'a>>> {
-    let (mut all, mut rest) = (Vec::new(), tokens);
+    let mut all = Vec::new();
+    let mut rest = tokens;
     while let Some(first) = rest.first() {
         let (results, call) = rest.split_at(assignment_len(rest).unwrap_or(0));
         if !starts_op(call) {
@@ -53,8 +54,8 @@ pub(super) fn statements<'a>(tokens: &'a [Token<'a>]) -> Parsed<Vec<Statement<'a
             let continues = matches!(call[at - 1].word(), Some("applies" | "=" | "," | "@"));
             !continues && (starts_op(&call[at..]) || assignment_len(&call[at..]).is_some())
         };
-        let (own, after) = call.split_at((1..call.len()).find(starts).unwrap_or(call.len()));
-        all.push(Statement::new(results, own)?);
+        let (statement, after) = call.split_at((1..call.len()).find(starts).unwrap_or(call.len()));
+        all.push(Statement::new(results, statement)?);
         rest = after;
     }
     Ok(all)
@@ -87,7 +88,8 @@ fn starts_op(tokens: &[Token<'_>]) -> bool {
 
 impl<'a> Statement<'a> {
     fn new(results: &'a [Token<'a>], call: &'a [Token<'a>]) -> Parsed<Self> {
-        let (name, tokens) = (call[0].name().unwrap_or_default(), &call[1..]);
+        let name = call[0].name().unwrap_or_default();
+        let tokens = &call[1..];
         let result = |item: &'a [Token<'a>]| {
             let count = item.get(2).and_then(Token::word).map_or(Ok(1), str::parse::<u16>);
             Ok((
@@ -125,8 +127,8 @@ impl<'a> Statement<'a> {
             this.operands = this.tokens().filter(|token| token.is_value()).collect();
         }
         // The pretty forms list pairs: `%x init: %zero`, and `%argument = %initial`.
-        let (even, odd) =
-            (this.operands.iter().step_by(2), this.operands.iter().skip(1).step_by(2));
+        let even = this.operands.iter().step_by(2);
+        let odd = this.operands.iter().skip(1).step_by(2);
         match short(name) {
             "reduce" if !generic => this.operands = even.chain(odd).copied().collect(),
             "while" if !generic => this.operands = odd.copied().collect(),

@@ -43,7 +43,7 @@ impl<'a> Token<'a> {
 
     pub(super) fn group(&self, bracket: u8) -> Option<&[Token<'a>]> {
         match &self.kind {
-            Kind::Group(own, inner) if *own == bracket => Some(inner),
+            Kind::Group(opening, inner) if *opening == bracket => Some(inner),
             _ => None,
         }
     }
@@ -90,10 +90,12 @@ pub(super) fn find<'t, 'a>(tokens: &'t [Token<'a>], key: &str) -> Option<&'t [To
 pub(super) fn tokenize(text: &str) -> Parsed<Vec<Token<'_>>> {
     let bytes = text.as_bytes();
     let fault = |at, problem: &str| Err(Fault { at, problem: problem.into() });
-    let (mut tokens, mut open) = (Vec::<Token<'_>>::new(), Vec::new());
+    let mut tokens = Vec::<Token<'_>>::new();
+    let mut open = Vec::new();
     let mut next = if text.starts_with('\u{feff}') { 3 } else { 0 };
     while let Some(&byte) = bytes.get(next) {
-        let (mut at, rest) = (next, &text[next..]);
+        let mut at = next;
+        let rest = &text[next..];
         next += 1;
         let kind = match byte {
             _ if byte.is_ascii_whitespace() => continue,

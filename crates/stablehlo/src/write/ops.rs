@@ -49,8 +49,8 @@ impl Writer {
                 )
             }
             Op::Pad(all) => {
-                let (low, high) =
-                    (array(all.iter().map(|pad| pad.low)), array(all.iter().map(|pad| pad.high)));
+                let low = array(all.iter().map(|pad| pad.low));
+                let high = array(all.iter().map(|pad| pad.high));
                 let interior = array(all.iter().map(|pad| pad.interior));
                 (
                     "pad",
@@ -133,7 +133,8 @@ impl Writer {
         let along = format!("dimension = {} : i64", outer.rank());
         let starts =
             self.op("concatenate", &columns, &along, outer.with_shape(shape(indices.len())));
-        let (mut collapsed, mut batch) = (dims.indexed.clone(), dims.batch.clone());
+        let mut collapsed = dims.indexed.clone();
+        let mut batch = dims.batch.clone();
         collapsed.sort_unstable();
         batch.sort_unstable();
         let window = (outer.rank()..).take(dims.rest(table.ty.rank()).len()).collect();
@@ -152,7 +153,8 @@ impl Writer {
     fn convolution(&mut self, window: &[WindowDim], x: &[Operand], ty: Type) -> Operand {
         let n = window.len();
         let joined = |shape: &[usize]| [&shape[..=n], &[shape[n + 1] * shape[n + 2]]].concat();
-        let (mut order, mut swapped) = ((0..n + 3).collect::<Vec<_>>(), x[1].ty.clone());
+        let mut order = (0..n + 3).collect::<Vec<_>>();
+        let mut swapped = x[1].ty.clone();
         order.swap(n, n + 1);
         swapped.shape.swap(n, n + 1);
         let kernel =
@@ -210,8 +212,8 @@ pub(super) fn is_dilated(window: &[WindowDim]) -> bool {
 }
 
 fn dot_attributes(dims: &DotDims, dtype: DType) -> String {
-    let ((a, b), (c, d)) =
-        (dims.batch.iter().copied().unzip(), dims.contract.iter().copied().unzip());
+    let (a, b) = dims.batch.iter().copied().unzip();
+    let (c, d) = dims.contract.iter().copied().unzip();
     let keys = [
         "lhs_batching_dimensions",
         "rhs_batching_dimensions",

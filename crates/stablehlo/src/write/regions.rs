@@ -19,12 +19,15 @@ impl Writer {
             Op::Scatter { combine, .. } => (combine, 0..2),
             _ => (Some(Reducer::Sum), 0..2),
         };
-        let (narrow, mut x) = (types[0].dtype, x.to_vec());
+        let narrow = types[0].dtype;
+        let mut x = x.to_vec();
         if matches!(reducer, Some(Reducer::Sum | Reducer::Product))
             && narrow != narrow.accumulator()
         {
             types[0].dtype = narrow.accumulator();
-            x[summed].iter_mut().for_each(|x| *x = self.convert(x, x.ty.dtype.accumulator()));
+            for x in x[summed].iter_mut() {
+                *x = self.convert(x, x.ty.dtype.accumulator());
+            }
         }
         let dtype = types[0].dtype;
         let mut regions = vec![match node.regions.first() {

@@ -40,21 +40,18 @@ impl Writer {
     /// Writes a graph's ops, and returns its outputs.
     pub(super) fn graph(&mut self, graph: &Graph, inputs: &[Operand]) -> Result<Vec<Operand>> {
         let mut values = vec![None; graph.value_count()];
-        graph
-            .inputs()
-            .iter()
-            .zip(inputs)
-            .for_each(|(value, operand)| values[value.index()] = Some(operand.clone()));
+        for (value, operand) in graph.inputs().iter().zip(inputs) {
+            values[value.index()] = Some(operand.clone());
+        }
         let read = |values: &[Option<Operand>], names: &[meshloom_ir::Value]| -> Vec<_> {
             names.iter().flat_map(|name| values[name.index()].clone()).collect()
         };
         for node in graph.nodes() {
             let results =
                 self.node(node, &read(&values, &node.operands), graph.types(&node.results))?;
-            node.results
-                .iter()
-                .zip(results)
-                .for_each(|(value, operand)| values[value.index()] = Some(operand));
+            for (value, operand) in node.results.iter().zip(results) {
+                values[value.index()] = Some(operand);
+            }
         }
         Ok(read(&values, graph.outputs()))
     }
@@ -107,7 +104,8 @@ impl Writer {
         body: impl FnOnce(&mut Self, &[Operand]) -> Result<Vec<Operand>>,
     ) -> Result<String> {
         let arguments: Vec<_> = types.iter().map(|ty| self.fresh(ty.clone())).collect();
-        let (lines, indent) = (self.nested("return", |w| body(w, &arguments))?, self.indent());
+        let lines = self.nested("return", |w| body(w, &arguments))?;
+        let indent = self.indent();
         let label =
             format!("{indent}^bb0({}):\n", join(arguments.iter().map(Operand::declaration)));
         Ok(format!("{{\n{}{lines}{indent}}}", if arguments.is_empty() { "" } else { &label }))

@@ -13,7 +13,8 @@ use crate::plan::{Kernel, Place, Plan, Task};
 use crate::view::{Slot, View};
 
 pub(super) fn lower(graph: &Graph, aliases: &[(usize, usize)]) -> Result<Draft> {
-    let (transposes, views) = (sole_transposes(graph), vec![None; graph.value_count()]);
+    let transposes = sole_transposes(graph);
+    let views = vec![None; graph.value_count()];
     let mut l = Lowering { draft: Draft::default(), graph, transposes, views, too_large: None };
     for (index, &input) in graph.inputs().iter().enumerate() {
         l.views[input.index()] = Some(l.placed(graph.ty(input), Some(Place::Block(index))));
@@ -55,7 +56,8 @@ struct Lowering<'a> {
 }
 
 fn sole_transposes(graph: &Graph) -> Vec<Option<&[usize]>> {
-    let (uses, mut orders) = (graph.use_counts(), vec![None; graph.value_count()]);
+    let uses = graph.use_counts();
+    let mut orders = vec![None; graph.value_count()];
     for node in graph.nodes() {
         if let Op::Transpose(order) = &node.op
             && uses[node.operands[0].index()] == 1
@@ -79,7 +81,8 @@ impl Lowering<'_> {
         let kernel = match &node.op {
             op if op.is_marker() => return Ok(x.to_vec()),
             Op::Manual { .. } | Op::Gradient { .. } | Op::Batched { .. } | Op::Accumulate => {
-                let (name, source) = (node.op.name(), &node.origin.source);
+                let name = node.op.name();
+                let source = &node.origin.source;
                 return Err(Error::Compile(format!("`{name}` at {source} has not been lowered")));
             }
             Op::While | Op::Case => return self.control(node, x, &types),

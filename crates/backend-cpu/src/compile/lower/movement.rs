@@ -33,7 +33,8 @@ impl Lowering<'_> {
             }),
             Op::Pad(padding) => self.pad(&x[0], &x[1], padding),
             Op::Concat(dim) => {
-                let (whole, mut start) = (self.fresh(ty), 0);
+                let whole = self.fresh(ty);
+                let mut start = 0;
                 for part in x {
                     self.copy(part, &whole.sliced(*dim, start, part.shape[*dim], 1));
                     start += part.shape[*dim];
@@ -90,13 +91,16 @@ impl Lowering<'_> {
         let size = |(pad, &size): (&Padding, _)| pad.padded(size).max(0) as usize;
         let whole = self
             .fresh(&Type::new(x.dtype, padding.iter().zip(&x.shape).map(size).collect::<Vec<_>>()));
-        let (mut from, mut to) = (x.clone(), whole.clone());
+        let mut from = x.clone();
+        let mut to = whole.clone();
         for (dim, pad) in padding.iter().enumerate() {
             // Element `i` lands on `low + i * step`, if that is inside.
-            let (step, size) = (pad.interior + 1, whole.shape[dim]);
+            let step = pad.interior + 1;
+            let size = whole.shape[dim];
             let landing_from =
                 |at: i64| ((at - pad.low).max(0) as usize).div_ceil(step).min(x.shape[dim]);
-            let (first, end) = (landing_from(0), landing_from(size as i64));
+            let first = landing_from(0);
+            let end = landing_from(size as i64);
             let start = (pad.low + (first * step) as i64).clamp(0, size as i64) as usize;
             let kept = end - first;
             let gaps = if step == 1 { [0..start, start + kept..size] } else { [0..size, 0..0] };

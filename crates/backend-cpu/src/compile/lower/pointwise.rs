@@ -1,4 +1,4 @@
-//! Elementwise ops, reductions and copies as loops of a step or two.
+//! Elementwise ops, reductions and copies as loops of an instruction or two.
 
 use meshloom_ir::{
     Activation, BinaryOp, Composite, DType, Direction, Op, Reducer, Type, UnaryOp, WindowDim,
@@ -6,7 +6,7 @@ use meshloom_ir::{
 use meshloom_kernels::Routine;
 
 use super::Lowering;
-use crate::plan::{Kernel, Loop, Step, Store};
+use crate::plan::{Instruction, Kernel, Loop, Store};
 use crate::view::View;
 
 /// Whether loops can hold elements of this type.
@@ -88,34 +88,34 @@ fn reduces(reducer: Reducer, dtype: DType) -> bool {
     is_float(dtype) && matches!(reducer, Reducer::Sum | Reducer::Max | Reducer::Min)
 }
 
-/// The steps of a loop so far. The first values are the operands.
-struct Code(Vec<Step>);
+/// The instructions of a loop so far. The first values are the operands.
+struct Code(Vec<Instruction>);
 
 impl Code {
     fn loading(operands: usize) -> Self {
-        Self((0..operands).map(Step::Load).collect())
+        Self((0..operands).map(Instruction::Load).collect())
     }
 
     fn store(self, value: usize, reducer: Option<Reducer>) -> Kernel {
         Kernel::Loop(Loop {
-            steps: self.0,
+            instructions: self.0,
             stores: vec![Store { value, reducer }],
             ..Loop::default()
         })
     }
 
     fn apply(&mut self, routine: Routine, operands: &[usize]) -> usize {
-        self.0.push(Step::Apply(routine, operands.into()));
+        self.0.push(Instruction::Apply(routine, operands.into()));
         self.0.len() - 1
     }
 
     /// Applies `routine` to the first operand and a constant.
     fn with_word(&mut self, routine: Routine, word: u32) -> usize {
-        self.0.push(Step::Word(word));
+        self.0.push(Instruction::Word(word));
         self.apply(routine, &[0, self.0.len() - 1])
     }
 
-    /// Adds the steps of `op`, whose first operand is of type `dtype`.
+    /// Adds the instructions of `op`, whose first operand is of type `dtype`.
     fn op(&mut self, op: &Op, dtype: DType) -> Option<usize> {
         let operands: Vec<_> = (0..self.0.len()).collect();
         let routine = match op {

@@ -4,7 +4,7 @@ use meshloom_ir::{Composite, DType, Op, Reducer, Source, Type, infer};
 
 use super::{Checked, require};
 use crate::compile::lower::fits_word;
-use crate::plan::{Kernel, Loop, Place, Plan, Step, TILE, Task};
+use crate::plan::{Instruction, Kernel, Loop, Place, Plan, TILE, Task};
 use crate::view::View;
 
 /// Checks `task`, which `next` follows. Its views are known to lie within their slots.
@@ -80,20 +80,22 @@ fn check_loop(task: &Task, body: &Loop) -> Checked {
         require!(distinct, "a loop cannot write {view:?}");
     }
 
-    require!(body.registers.len() == body.steps.len(), "a step has no register");
+    require!(body.registers.len() == body.instructions.len(), "an instruction has no register");
     let mut holders = vec![None; body.registers.iter().max().map_or(0, |last| last + 1)];
     let is_held = |holders: &[Option<usize>], value: usize| {
         body.registers.get(value).is_some_and(|&register| holders[register] == Some(value))
     };
-    for (index, step) in body.steps.iter().enumerate() {
+    for (index, instruction) in body.instructions.iter().enumerate() {
         // The result takes its register first, since it must not share one with an operand.
         holders[body.registers[index]] = Some(index);
-        let has_operands = match step {
-            Step::Load(read) => *read < task.reads.len(),
-            Step::Word(_) => true,
-            Step::Apply(_, values) => values.iter().all(|&x| x < index && is_held(&holders, x)),
+        let has_operands = match instruction {
+            Instruction::Load(read) => *read < task.reads.len(),
+            Instruction::Word(_) => true,
+            Instruction::Apply(_, values) => {
+                values.iter().all(|&x| x < index && is_held(&holders, x))
+            }
         };
-        require!(has_operands, "step {index} lacks an operand");
+        require!(has_operands, "instruction {index} lacks an operand");
     }
     let stored = body.stores.iter().all(|store| is_held(&holders, store.value));
     require!(stored, "a value is overwritten before it is stored");
