@@ -31,8 +31,13 @@ pub struct TensorFile(Arc<Opened>);
 struct Opened {
     path: PathBuf,
     file: File,
-    /// Each tensor's type, and where its data starts.
-    entries: BTreeMap<String, (Type, u64)>,
+    entries: BTreeMap<String, Entry>,
+}
+
+struct Entry {
+    ty: Type,
+    /// Where its data start in the file.
+    offset: u64,
 }
 
 impl TensorFile {
@@ -50,7 +55,7 @@ impl TensorFile {
 
     /// The type of the tensor called `name`.
     pub fn ty(&self, name: &str) -> Result<&Type> {
-        Ok(&self.entry(name)?.0)
+        Ok(&self.entry(name)?.ty)
     }
 
     /// The tensor called `name`, as `dtype`. Each device reads its part when it needs it.
@@ -60,80 +65,134 @@ impl TensorFile {
 
     /// Like [`tensor`](Self::tensor), for one block of it.
     pub fn block(&self, name: &str, block: &Region, dtype: DType) -> Result<Tensor> {
-        let (stored, block) = (self.ty(name)?.clone(), block.to_vec());
-        if block.len() != stored.rank()
-            || block.iter().zip(&stored.shape).any(|(range, &size)| range.end > size)
-        {
-            return Err(Error::read(
-                &self.0.path,
-                format!("`{name}` is {stored}, which has no {block:?}"),
-            ));
-        }
-        let (file, name, ty) = (self.clone(), name.to_owned(), Type::new(dtype, sizes(&block)));
+        self.check_block(name, block)?;
+        let file = self.clone();
+        let name = name.to_owned();
+        let block = block.to_vec();
+        let ty = Type::new(dtype, sizes(&block));
         Ok(Tensor::deferred(ty, move |region: &Region, out: &mut [u8]| {
-            let shift = |(own, outer): (&Range<usize>, &Range<usize>)| {
-                outer.start + own.start..outer.start + own.end
-            };
-            let part: Vec<_> = region.iter().zip(&block).map(shift).collect();
-            if stored.dtype == dtype {
-                return file.read_into(&name, &whole(&stored), &part, (out, &part));
-            }
-            let mut raw = Literal::zeros(stored.with_shape(sizes(region)));
-            file.read_into(&name, &whole(&stored), &part, (raw.bytes_mut(), &part))?;
-            out.copy_from_slice(convert(&raw, dtype).bytes());
+            file.read_as(&name, &within(&block, region), dtype, out)
+        }))
+    }
+
+    /// Like [`block`](Self::block), for a block of the transpose of the matrix called `name`.
+    pub fn transposed_block(&self, name: &str, block: &Region, dtype: DType) -> Result<Tensor> {
+        let [rows, columns] = block else {
+            let cause = format!("`{name}` is {}, which is not a matrix", self.ty(name)?);
+            return Err(Error::read(&self.0.path, cause));
+        };
+        self.check_block(name, &[columns.clone(), rows.clone()])?;
+        let file = self.clone();
+        let name = name.to_owned();
+        let block = block.to_vec();
+        let ty = Type::new(dtype, sizes(&block));
+        Ok(Tensor::deferred(ty, move |region: &Region, out: &mut [u8]| {
+            let mut part = within(&block, region);
+            part.reverse();
+            let mut stored = vec![0; out.len()];
+            file.read_as(&name, &part, dtype, &mut stored)?;
+            transpose(&stored, part[0].len(), part[1].len(), dtype.bytes(), out);
             Ok(())
         }))
     }
 
-    /// Reads `part` of a tensor that spans the block `held` into the row-major block `target`.
+    /// Reads `part` of a tensor that spans the block `held` into `out`, the row-major block `target`.
     pub(crate) fn read_into(
         &self,
         name: &str,
         held: &Region,
         part: &Region,
-        (out, target): (&mut [u8], &Region),
+        target: &Region,
+        out: &mut [u8],
     ) -> meshloom_runtime::Result<()> {
-        let read = self.entry(name).and_then(|(ty, start)| {
-            let width = ty.dtype.bytes();
-            let run = |from: usize, to: usize, length: usize| {
-                self.0.file.read_exact_at(
-                    &mut out[to * width..][..length * width],
-                    start + (from * width) as u64,
-                )
-            };
-            for_each_run(held, target, part, run).map_err(|error| Error::read(&self.0.path, error))
-        });
-        read.map_err(|error| meshloom_runtime::Error::Data(error.to_string()))
+        let Entry { ty, offset } = self.entry(name).map_err(unreadable)?;
+        let width = ty.dtype.bytes();
+        let read_run = |from: usize, to: usize, length: usize| {
+            let slots = &mut out[to * width..][..length * width];
+            self.0.file.read_exact_at(slots, offset + (from * width) as u64)
+        };
+        for_each_run(held, target, part, read_run)
+            .map_err(|error| unreadable(Error::read(&self.0.path, error)))
     }
 
     /// The XXH3 hash of a tensor's bytes.
     pub(crate) fn checksum(&self, name: &str) -> Result<u64> {
-        let (ty, start) = self.entry(name)?;
-        let (mut hasher, mut buffer) =
-            (xxhash_rust::xxh3::Xxh3::new(), vec![0; ty.bytes().min(1 << 20)]);
-        for at in (0..ty.bytes()).step_by(1 << 20) {
-            let piece = &mut buffer[..(ty.bytes() - at).min(1 << 20)];
-            self.0
-                .file
-                .read_exact_at(piece, start + at as u64)
-                .map_err(|e| Error::read(&self.0.path, e))?;
+        const PIECE_BYTES: usize = 1 << 20;
+        let Entry { ty, offset } = self.entry(name)?;
+        let mut hasher = xxhash_rust::xxh3::Xxh3::new();
+        let mut buffer = vec![0; ty.bytes().min(PIECE_BYTES)];
+        for at in (0..ty.bytes()).step_by(PIECE_BYTES) {
+            let piece = &mut buffer[..(ty.bytes() - at).min(PIECE_BYTES)];
+            let read = self.0.file.read_exact_at(piece, offset + at as u64);
+            read.map_err(|error| Error::read(&self.0.path, error))?;
             hasher.update(piece);
         }
         Ok(hasher.digest())
     }
 
-    fn entry(&self, name: &str) -> Result<&(Type, u64)> {
-        self.0
-            .entries
-            .get(name)
-            .ok_or_else(|| Error::read(&self.0.path, format!("it has no tensor `{name}`")))
+    /// Reads `part` of a tensor into `out`, as `dtype`.
+    fn read_as(
+        &self,
+        name: &str,
+        part: &Region,
+        dtype: DType,
+        out: &mut [u8],
+    ) -> meshloom_runtime::Result<()> {
+        let stored = self.ty(name).map_err(unreadable)?;
+        if stored.dtype == dtype {
+            return self.read_into(name, &whole(stored), part, part, out);
+        }
+        let mut raw = Literal::zeros(stored.with_shape(sizes(part)));
+        self.read_into(name, &whole(stored), part, part, raw.bytes_mut())?;
+        out.copy_from_slice(convert(&raw, dtype).bytes());
+        Ok(())
+    }
+
+    fn check_block(&self, name: &str, block: &Region) -> Result<()> {
+        let stored = self.ty(name)?;
+        let fits = block.len() == stored.rank()
+            && block.iter().zip(&stored.shape).all(|(range, &size)| range.end <= size);
+        if !fits {
+            let cause = format!("`{name}` is {stored}, which has no {block:?}");
+            return Err(Error::read(&self.0.path, cause));
+        }
+        Ok(())
+    }
+
+    fn entry(&self, name: &str) -> Result<&Entry> {
+        let missing = || Error::read(&self.0.path, format!("it has no tensor `{name}`"));
+        self.0.entries.get(name).ok_or_else(missing)
     }
 }
 
-fn read_header(file: &File) -> io::Result<BTreeMap<String, (Type, u64)>> {
-    let (size, mut length) = (file.metadata()?.len(), [0; 8]);
-    let length =
-        file.read_exact_at(&mut length, 0).map_or(u64::MAX, |()| u64::from_le_bytes(length));
+fn unreadable(error: Error) -> meshloom_runtime::Error {
+    meshloom_runtime::Error::Data(error.to_string())
+}
+
+/// `region`, which counts from the corner of `block`, counted from that of the whole tensor.
+fn within(block: &Region, region: &Region) -> Vec<Range<usize>> {
+    let ranges = block.iter().zip(region);
+    ranges.map(|(outer, inner)| outer.start + inner.start..outer.start + inner.end).collect()
+}
+
+/// Writes the transpose of the row-major `matrix`, whose elements have `width` bytes, to `out`.
+fn transpose(matrix: &[u8], rows: usize, columns: usize, width: usize, out: &mut [u8]) {
+    for row in 0..rows {
+        for column in 0..columns {
+            let element = &matrix[(row * columns + column) * width..][..width];
+            out[(column * rows + row) * width..][..width].copy_from_slice(element);
+        }
+    }
+}
+
+/// A file starts with the length of its JSON header in eight bytes. The tensors' data follow that.
+fn read_header(file: &File) -> io::Result<BTreeMap<String, Entry>> {
+    let size = file.metadata()?.len();
+    let mut length = [0; 8];
+    if size >= 8 {
+        file.read_exact_at(&mut length, 0)?;
+    }
+    let length = u64::from_le_bytes(length);
     if length > LONGEST_HEADER || 8 + length > size {
         return Err(io::Error::other("it is cut off, or is not a safetensors file"));
     }
@@ -148,16 +207,18 @@ fn read_header(file: &File) -> io::Result<BTreeMap<String, (Type, u64)>> {
             "it is {fault}: {size} bytes, where its header says {expected}"
         )));
     }
-    let entry = |(name, info): (String, &safetensors::tensor::TensorInfo)| {
-        let dtype = DType::ALL.into_iter().find(|&dtype| stored_as(dtype) == info.dtype);
-        let unknown = || {
-            io::Error::other(format!("`{name}` is of type {}, which is not supported", info.dtype))
+    let mut entries = BTreeMap::new();
+    for (name, info) in header.tensors() {
+        let Some(dtype) = DType::ALL.into_iter().find(|&dtype| stored_as(dtype) == info.dtype)
+        else {
+            let cause = format!("`{name}` is of type {}, which is not supported", info.dtype);
+            return Err(io::Error::other(cause));
         };
-        let ty = Type::new(dtype.ok_or_else(unknown)?, info.shape.clone());
+        let ty = Type::new(dtype, info.shape.clone());
         ty.check().map_err(io::Error::other)?;
-        Ok((name, (ty, 8 + length + info.data_offsets.0 as u64)))
-    };
-    header.tensors().into_iter().map(entry).collect()
+        entries.insert(name, Entry { ty, offset: 8 + length + info.data_offsets.0 as u64 });
+    }
+    Ok(entries)
 }
 
 /// Writes a safetensors file one tensor at a time, so that only one need be in memory.
@@ -170,8 +231,8 @@ pub struct TensorWriter {
 impl TensorWriter {
     /// Creates the file and writes the header for `tensors`, which must follow in this order.
     pub fn create(path: &Path, tensors: Vec<(String, Type)>) -> Result<Self> {
-        let (mut header, mut end) =
-            (Map::from_iter([("__metadata__".into(), json!({ "format": "pt" }))]), 0);
+        let mut header = Map::from_iter([("__metadata__".into(), json!({ "format": "pt" }))]);
+        let mut end = 0;
         for (name, ty) in &tensors {
             let offsets = [end, end + ty.bytes()];
             header.insert(
@@ -233,15 +294,14 @@ fn stored_as(dtype: DType) -> Dtype {
     }
 }
 
-fn convert(data: &Literal, dtype: DType) -> Literal {
-    let widened = data
-        .values::<bf16>()
-        .map(<[bf16]>::to_f32_vec)
-        .or_else(|| data.values().map(<[f16]>::to_f32_vec));
-    let fast = widened
-        .filter(|_| dtype == DType::F32)
-        .and_then(|values| Literal::new([values.len()], &values).ok());
-    fast.unwrap_or_else(|| Literal::from_fn(data.ty().with_dtype(dtype), |index| data.get(index)))
+pub(crate) fn convert(data: &Literal, dtype: DType) -> Literal {
+    // Widening 16-bit weights is the usual case, and `half` does it with SIMD.
+    let widened = match (data.values::<bf16>(), data.values::<f16>()) {
+        (Some(values), _) if dtype == DType::F32 => values.to_f32_vec(),
+        (_, Some(values)) if dtype == DType::F32 => values.to_f32_vec(),
+        _ => return Literal::from_fn(data.ty().with_dtype(dtype), |index| data.get(index)),
+    };
+    Literal::new(data.ty().shape.clone(), &widened).expect("it has as many elements as before")
 }
 
 fn whole(ty: &Type) -> Vec<Range<usize>> {

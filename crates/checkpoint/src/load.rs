@@ -8,7 +8,7 @@ use meshloom_ir::{DType, Literal, Type};
 use meshloom_runtime::Region;
 use meshloom_tensor::{Tensor, Tree};
 
-use crate::file::sizes;
+use crate::file::{convert, sizes};
 use crate::fit::{OptionalFields, fits, is_placeholder};
 use crate::manifest::{Manifest, Notes, Piece, hex, manifest_path, shards_path};
 use crate::{Error, Result, TensorFile};
@@ -32,14 +32,14 @@ impl Checkpoint {
         Self::open_checking(path, |_| true)
     }
 
-    /// Checks only the data of the files, numbered from 0, that `is_own` picks.
-    pub(crate) fn open_checking(path: &Path, is_own: impl Fn(usize) -> bool) -> Result<Self> {
+    /// Checks only the data of the files, numbered from 0, that `should_hash` picks.
+    pub(crate) fn open_checking(path: &Path, should_hash: impl Fn(usize) -> bool) -> Result<Self> {
         let _span = tracing::info_span!("open checkpoint").entered();
         let Manifest { step, processes, notes, .. } = Manifest::read(&manifest_path(path, 0))?;
         let mut tensors = BTreeMap::<String, Stored>::new();
         for (number, &process) in processes.iter().enumerate() {
-            let (manifest, shards) =
-                (Manifest::read(&manifest_path(path, process))?, shards_path(path, process));
+            let manifest = Manifest::read(&manifest_path(path, process))?;
+            let shards = shards_path(path, process);
             if manifest.step != step {
                 return Err(Error::read(
                     path,
@@ -54,8 +54,10 @@ impl Checkpoint {
                 for piece in entry.pieces {
                     let fits = piece.region.len() == stored.ty.rank()
                         && *file.ty(&piece.key)? == stored.ty.with_shape(sizes(&piece.region));
-                    if !fits || is_own(number) && hex(file.checksum(&piece.key)?) != piece.checksum
-                    {
+                    let is_intact = fits
+                        && (!should_hash(number)
+                            || hex(file.checksum(&piece.key)?) == piece.checksum);
+                    if !is_intact {
                         return Err(Error::read(
                             &shards,
                             format!("the data of `{name}` is damaged"),
@@ -103,17 +105,25 @@ impl Checkpoint {
     pub fn differences(&self, tree: &impl Tree) -> Vec<String> {
         let wanted: BTreeMap<_, _> = tree.named_tensors().into_iter().collect();
         let optional = OptionalFields::of(tree);
-        let changed = wanted.iter().filter_map(|(name, tensor)| match self.tensors.get(name) {
-            None if optional.contain(name) => None,
-            None => Some(format!("`{name}` is not in the checkpoint")),
-            Some(stored) if fits(&stored.ty, tensor) => None,
-            Some(stored) => Some(format!("`{name}` was {}, and is now {}", stored.ty, tensor.ty())),
-        });
-        let extra = self
-            .tensors
-            .keys()
-            .filter(|name| !wanted.contains_key(*name) && !optional.contain(name));
-        changed.chain(extra.map(|name| format!("`{name}` is only in the checkpoint"))).collect()
+        let mut differences = Vec::new();
+        for (name, tensor) in &wanted {
+            match self.tensors.get(name) {
+                None if optional.contain(name) => {}
+                None => differences.push(format!("`{name}` is not in the checkpoint")),
+                Some(stored) if fits(&stored.ty, tensor) => {}
+                Some(stored) => differences.push(format!(
+                    "`{name}` was {}, and is now {}",
+                    stored.ty,
+                    tensor.ty()
+                )),
+            }
+        }
+        for name in self.tensors.keys() {
+            if !wanted.contains_key(name) && !optional.contain(name) {
+                differences.push(format!("`{name}` is only in the checkpoint"));
+            }
+        }
+        differences
     }
 
     /// `template` with the saved values, in the template's placements. Each device reads the
@@ -153,19 +163,17 @@ impl Stored {
         }
         let mut narrow = Literal::zeros(self.ty.with_shape(sizes(region)));
         self.read(region, narrow.bytes_mut())?;
-        let wide = Literal::from_fn(narrow.ty().with_dtype(dtype), |index| narrow.get(index));
-        out.copy_from_slice(wide.bytes());
+        out.copy_from_slice(convert(&narrow, dtype).bytes());
         Ok(())
     }
 
     fn read(&self, region: &Region, out: &mut [u8]) -> meshloom_runtime::Result<()> {
-        self.pieces.iter().try_for_each(|(file, piece)| {
-            let overlap = piece
-                .region
-                .iter()
-                .zip(region)
-                .map(|(a, b)| a.start.max(b.start)..a.end.min(b.end));
-            file.read_into(&piece.key, &piece.region, &Vec::from_iter(overlap), (out, region))
-        })
+        for (file, piece) in &self.pieces {
+            let ranges = piece.region.iter().zip(region);
+            let overlap: Vec<_> =
+                ranges.map(|(a, b)| a.start.max(b.start)..a.end.min(b.end)).collect();
+            file.read_into(&piece.key, &piece.region, &overlap, region, out)?;
+        }
+        Ok(())
     }
 }

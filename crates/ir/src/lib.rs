@@ -26,6 +26,7 @@ mod origin;
 mod rule;
 mod shorthand;
 mod simplify;
+pub mod splitmix;
 mod text;
 mod types;
 

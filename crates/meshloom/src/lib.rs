@@ -60,7 +60,7 @@ pub use {
     meshloom_tensor::tree,
 };
 #[cfg(feature = "models")]
-pub use {meshloom_models as models, meshloom_train as train};
+pub use {meshloom_hub as hub, meshloom_models as models, meshloom_train as train};
 
 /// What most programs need.
 pub mod prelude {

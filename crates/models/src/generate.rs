@@ -4,19 +4,25 @@ use meshloom_capture::{CaptureOptions, CompiledMut, compile_mut};
 use meshloom_ir::DType;
 use meshloom_mesh::Mesh;
 use meshloom_nn::{KvCache, Pass};
-use meshloom_tensor::{Key, Tensor, Tree};
+use meshloom_sharding::spec;
+use meshloom_tensor::{Key, Layout, Tensor, Tree};
 
-use crate::layout::Rules;
 use crate::{Error, LanguageModel, Result};
 
 /// An iterator over the tokens that follow a prompt. It compiles twice, for the prompt and for one
 /// token, however many it gives.
 pub struct Generator {
-    step: CompiledMut<State, (LanguageModel, Tensor), Tensor>,
+    step: CompiledMut<State, Input, Tensor>,
     state: State,
-    /// The model, and the ids that it has not seen yet.
-    input: (LanguageModel, Tensor),
+    input: Input,
     left: usize,
+}
+
+#[derive(Clone, Tree)]
+struct Input {
+    model: LanguageModel,
+    /// The ids that the cache has not seen yet.
+    ids: Tensor,
 }
 
 #[derive(Clone, Tree)]
@@ -48,36 +54,39 @@ impl Generator {
         // The last token is never fed back.
         let capacity = prompt.len().saturating_add(count.saturating_sub(1));
         model.check_length(capacity)?;
-        let cache = KvCache::new(DType::F32, sizes.layers, [1, capacity, sizes.groups, sizes.head]);
-        let layout = Rules::new(mesh).split(&["layers.*.*"], &["", "", "tensor", ""]).layout;
+        let cache_shape = [1, capacity, sizes.kv_heads, sizes.head_dim];
+        let cache = KvCache::new(DType::F32, sizes.layers, cache_shape);
+        let layout = Layout::new().rule("layers.*.*", spec![_, _, "tensor", _]).restricted_to(mesh);
         let state =
             State { cache: cache.shard(mesh, &layout)?, key: Key::new(0), temperature: 0.0 };
         let ids =
             Tensor::new([1, prompt.len()], &Vec::from_iter(prompt.iter().map(|&id| id as i32)));
         let step = compile_mut(next_token).with(CaptureOptions::new().mesh(mesh));
-        Ok(Self { step, state, input: (model.clone(), ids), left: count })
+        Ok(Self { step, state, input: Input { model: model.clone(), ids }, left: count })
     }
 
     /// Draws each token from the softmax of the logits over `temperature`, if that is above 0.
     #[must_use]
     pub fn sampling(mut self, temperature: f64, seed: u64) -> Self {
-        (self.state.temperature, self.state.key) = (temperature, Key::new(seed));
+        self.state.temperature = temperature;
+        self.state.key = Key::new(seed);
         self
     }
 
     fn advance(&mut self) -> Result<u32> {
         let id: i32 = self.step.call(&mut self.state, &self.input)?.item()?;
-        self.input.1 = Tensor::new([1, 1], &[id]);
+        self.input.ids = Tensor::new([1, 1], &[id]);
         Ok(id as u32)
     }
 }
 
-fn next_token(state: &mut State, (model, ids): &(LanguageModel, Tensor)) -> Tensor {
-    let (hidden, tokens) =
-        (model.hidden(ids, &mut Pass::cached(DType::F32, &mut state.cache)), ids.dim(1));
+fn next_token(state: &mut State, Input { model, ids }: &Input) -> Tensor {
+    let hidden = model.hidden(ids, &mut Pass::cached(DType::F32, &mut state.cache));
+    let tokens = ids.dim(1);
     state.cache.advance(tokens);
     let mut logits = model.head(&hidden.slice(1, tokens - 1..tokens));
     if state.temperature > 0.0 {
+        // The Gumbel-max trick: the largest of the noisy logits is a draw from their softmax.
         let gumbel = -(-state.key.split().uniform(logits.shape()).log()).log();
         logits = logits / state.temperature + gumbel;
     }
@@ -89,6 +98,10 @@ impl Iterator for Generator {
 
     fn next(&mut self) -> Option<Result<u32>> {
         self.left = self.left.checked_sub(1)?;
-        Some(self.advance().inspect_err(|_| self.left = 0))
+        let token = self.advance();
+        if token.is_err() {
+            self.left = 0;
+        }
+        Some(token)
     }
 }

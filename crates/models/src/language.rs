@@ -1,12 +1,14 @@
 //! What all language models have in common.
 
+use std::path::Path;
+
+use meshloom_hub::Stored;
 use meshloom_ir::DType;
 use meshloom_mesh::Mesh;
 use meshloom_nn::Pass;
 use meshloom_tensor::{Layout, Rng, Tensor, Tree};
 
-use crate::weights::{self, Stored};
-use crate::{Config, Error, Gpt2, Llama, Repo, Result};
+use crate::{Config, Error, Export, Gpt2, Llama, Repo, Result, stored};
 
 /// A causal language model of any architecture that is supported.
 #[derive(Clone, Debug, Tree)]
@@ -23,23 +25,22 @@ pub(crate) struct Sizes {
     pub(crate) vocabulary: usize,
     pub(crate) positions: usize,
     pub(crate) layers: usize,
-    /// The number of key/value heads, and the size of one.
-    pub(crate) groups: usize,
-    pub(crate) head: usize,
+    pub(crate) kv_heads: usize,
+    pub(crate) head_dim: usize,
 }
 
 impl LanguageModel {
     /// The model that `config` describes, with initial weights. Nothing is allocated yet.
     pub fn new(config: &Config, rng: &mut Rng) -> Result<Self> {
-        config.only("quantization_config", serde_json::Value::Null)?;
-        let model = match &*config.require::<String>("model_type")? {
-            "gpt2" => Self::Gpt2(Gpt2::new(config, rng)?),
-            "llama" => Self::Llama(Llama::new(config, rng)?),
-            other => {
-                return Err(
-                    config.error("model_type", format!("is `{other}`, not `gpt2` or `llama`"))
-                );
+        config.refuse_unless("quantization_config", serde_json::Value::Null)?;
+        let model = match config.get::<String>("model_type")?.as_deref() {
+            Some("gpt2") => Self::Gpt2(Gpt2::new(config, rng)?),
+            Some("llama") => Self::Llama(Llama::new(config, rng)?),
+            Some(other) => {
+                let cause = format!("is `{other}`, not `gpt2` or `llama`");
+                return Err(config.error("model_type", cause));
             }
+            None => return Err(config.error("model_type", "is missing")),
         };
         model.eval()?;
         Ok(model)
@@ -53,7 +54,12 @@ impl LanguageModel {
 
     /// This model with the weights in `repo`.
     pub fn with_weights(&self, repo: &Repo) -> Result<Self> {
-        weights::load(self, repo, |path| self.stored(path))
+        stored::weights(repo)?.load_with(self, |path| self.stored(path))
+    }
+
+    /// [Prepares](Export::prepare) `folder`, and [writes](Export::write) this model to it.
+    pub fn export(&self, config: &Config, origin: Option<&Repo>, folder: &Path) -> Result<()> {
+        Export::prepare(config, origin, folder)?.write(self, |path| self.stored(path))
     }
 
     /// The number of token ids.
@@ -63,12 +69,13 @@ impl LanguageModel {
 
     /// Refuses a sequence that is longer than the model's positions.
     pub fn check_length(&self, tokens: usize) -> Result<()> {
-        match self.sizes().positions {
-            most if tokens > most => Err(Error::Input(format!(
+        let most = self.sizes().positions;
+        if tokens > most {
+            return Err(Error::Input(format!(
                 "a sequence of {tokens} tokens is past the model's {most} positions"
-            ))),
-            _ => Ok(()),
+            )));
         }
+        Ok(())
     }
 
     /// The usual layout: heads, hidden widths and the vocabulary over the axis `tensor`, and each
@@ -83,10 +90,12 @@ impl LanguageModel {
     /// The last hidden states, `[batch, tokens, width]`, of `ids`, `[batch, tokens]`.
     #[track_caller]
     pub fn hidden(&self, ids: &Tensor, pass: &mut Pass) -> Tensor {
-        match (self.check_length(ids.dim(1)), self) {
-            (Err(error), _) => Tensor::invalid(error),
-            (_, Self::Gpt2(model)) => model.hidden(ids, pass),
-            (_, Self::Llama(model)) => model.hidden(ids, pass),
+        if let Err(error) = self.check_length(ids.dim(1)) {
+            return Tensor::invalid(error);
+        }
+        match self {
+            Self::Gpt2(model) => model.hidden(ids, pass),
+            Self::Llama(model) => model.hidden(ids, pass),
         }
     }
 
@@ -111,26 +120,11 @@ impl LanguageModel {
         }
     }
 
-    pub(crate) fn stored(&self, path: &str) -> Stored {
+    /// Where Hugging Face's files keep the tensor at `path`.
+    pub fn stored(&self, path: &str) -> Stored {
         match self {
             Self::Gpt2(model) => model.stored(path),
             Self::Llama(model) => model.stored(path),
-        }
-    }
-}
-
-impl Repo {
-    /// The model's `config.json`.
-    pub fn config(&self) -> Result<Config> {
-        Config::read(&self.get("config.json")?)
-    }
-
-    /// The model's `tokenizer.json`, as transformers uses it.
-    pub fn tokenizer(&self) -> Result<crate::Tokenizer> {
-        let tokenizer = crate::Tokenizer::read(&self.get("tokenizer.json")?)?;
-        match self.find("tokenizer_config.json")? {
-            Some(path) => tokenizer.configured(&Config::read(&path)?),
-            None => Ok(tokenizer),
         }
     }
 }

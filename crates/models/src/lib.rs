@@ -1,4 +1,4 @@
-//! GPT-2, Llama and ResNet, their layouts, and Hugging Face's files.
+//! GPT-2, Llama and ResNet, and their layouts.
 //!
 //! Each model is plain code for one device. Its layout is a separate list of rules.
 //!
@@ -16,32 +16,21 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-mod config;
-mod error;
-mod export;
-mod files;
 mod generate;
 mod gpt2;
-mod hub;
 mod language;
-mod layout;
 mod llama;
-mod replace;
 mod resnet;
+mod settings;
 mod stacked;
-mod text;
-mod tokenizer;
-mod weights;
+mod stored;
 
-pub use config::Config;
-pub use error::{Error, Result};
-pub use export::Export;
 pub use generate::Generator;
 pub use gpt2::Gpt2;
-pub use hub::Repo;
 pub use language::LanguageModel;
 pub use llama::Llama;
+#[cfg(feature = "hub")]
+pub use meshloom_hub::Tokenizer;
+pub use meshloom_hub::{Config, Error, Export, Repo, Result, TextReader};
 pub use resnet::ResNet;
 pub use stacked::StackedLinear;
-pub use text::TextReader;
-pub use tokenizer::Tokenizer;

@@ -2,9 +2,8 @@
 
 use meshloom_mesh::Mesh;
 use meshloom_nn::Linear;
+use meshloom_sharding::spec;
 use meshloom_tensor::{Layout, Rng, Tensor, Tree};
-
-use crate::layout::Rules;
 
 /// Ten blocks of `Linear(d, 4d)`, ReLU and `Linear(4d, d)` without biases, as a benchmark. Its
 /// weights and its batch come from fixed seeds, so that other frameworks can make the same.
@@ -37,17 +36,19 @@ impl StackedLinear {
 
     /// Maps `[.., d]` to `[.., d]`.
     pub fn forward(&self, x: &Tensor) -> Tensor {
-        self.layers
-            .iter()
-            .fold(x.clone(), |x, block| block.fc2.forward(&block.fc1.forward(&x).relu()))
+        let mut x = x.clone();
+        for block in &self.layers {
+            x = block.fc2.forward(&block.fc1.forward(&x).relu());
+        }
+        x
     }
 
     /// The hidden width over the axis `tensor`, and the other over `fsdp`.
     pub fn layout(&self, mesh: &Mesh) -> Layout {
-        let rules = Rules::new(mesh)
-            .split(&["layers.*.fc1.weight"], &["fsdp", "tensor"])
-            .split(&["layers.*.fc2.weight"], &["tensor", "fsdp"]);
-        rules.layout
+        Layout::new()
+            .rule("layers.*.fc1.weight", spec!["fsdp", "tensor"])
+            .rule("layers.*.fc2.weight", spec!["tensor", "fsdp"])
+            .restricted_to(mesh)
     }
 }
 

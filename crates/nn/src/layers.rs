@@ -119,17 +119,22 @@ impl Conv {
     }
 }
 
-/// An elementwise function, for models that choose one by their configuration.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Tree)]
+/// An elementwise function, for models that choose one by their configuration. It
+/// deserializes from the names that Hugging Face uses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Tree, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Activation {
     /// [`Tensor::relu`].
     Relu,
     /// [`Tensor::gelu`].
+    #[serde(alias = "gelu_python")]
     Gelu,
     /// [`Tensor::gelu_tanh`].
+    #[serde(rename = "gelu_new", alias = "gelu_fast", alias = "gelu_pytorch_tanh")]
     GeluTanh,
     /// [`Tensor::silu`].
+    #[serde(alias = "swish")]
     Silu,
 }
 

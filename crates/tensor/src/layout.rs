@@ -6,7 +6,7 @@ use hashbrown::HashMap;
 use meshloom_mesh::Mesh;
 use meshloom_sharding::{Entry, Spec};
 
-use crate::pattern::{matches, select};
+use crate::pattern::{path_matches, select};
 use crate::{Error, Result, Tensor, Tree};
 
 /// [`Tree::shard`] under PyTorch/XLA's name. With [`auto_policy`], the compiler chooses the layout.
@@ -56,12 +56,31 @@ impl Layout {
         Self { fsdp: Some(axis.into()), ..self }
     }
 
+    /// The same rules without the axes that `mesh` lacks, so that one layout serves every mesh.
+    #[must_use]
+    pub fn restricted_to(mut self, mesh: &Mesh) -> Self {
+        let splits = |name: &String| mesh.named_axis(name).is_ok_and(|axis| axis.size() > 1);
+        for (_, spec) in &mut self.rules {
+            let mut entries = spec.entries().to_vec();
+            for entry in &mut entries {
+                if let Entry::Axes(names) = entry {
+                    names.retain(splits);
+                }
+            }
+            *spec = Spec::new(entries);
+        }
+        self.fsdp = self.fsdp.filter(splits);
+        self
+    }
+
     #[track_caller]
     pub(crate) fn apply(&self, mesh: &Mesh, named: &[(String, &Tensor)]) -> Result<Vec<Tensor>> {
         for (rule, _) in &self.rules {
             select(rule, named).map_err(|problem| Error::Layout(format!("the rule {problem}")))?;
         }
-        let (mut placed, mut seen) = (Vec::new(), HashMap::new());
+        let mut placed = Vec::new();
+        // The first path and spec of each tensor, which a tree may hold in several places.
+        let mut seen = HashMap::new();
         for (path, tensor) in named {
             tensor.check()?;
             let Some(spec) = self.spec(path, tensor) else {
@@ -81,13 +100,21 @@ impl Layout {
         Ok(placed)
     }
 
+    /// The spec of the tensor at `path`, or `None` to leave it to auto-sharding.
     fn spec(&self, path: &str, tensor: &Tensor) -> Option<Spec> {
-        if let Some((_, spec)) = self.rules.iter().rfind(|(pattern, _)| matches(pattern, path)) {
+        let rule = self.rules.iter().rfind(|(pattern, _)| path_matches(pattern, path));
+        if let Some((_, spec)) = rule {
             return Some(spec.clone());
         }
+        if self.auto && self.fsdp.is_none() {
+            return None;
+        }
+        let mut entries = vec![Entry::Axes(Vec::new()); tensor.rank()];
+        // Of equal sizes `max_by_key` takes the last, so this is the first of the largest.
         let largest = (0..tensor.rank()).rev().max_by_key(|&dim| tensor.shape()[dim]);
-        let entry =
-            |dim| Entry::Axes(self.fsdp.iter().filter(|_| Some(dim) == largest).cloned().collect());
-        (self.fsdp.is_some() || !self.auto).then(|| Spec::new((0..tensor.rank()).map(entry)))
+        if let (Some(axis), Some(dim)) = (&self.fsdp, largest) {
+            entries[dim] = Entry::Axes(vec![axis.clone()]);
+        }
+        Some(Spec::new(entries))
     }
 }

@@ -11,7 +11,7 @@ const LISTED_PATHS: usize = 24;
 /// For each of the `named` tensors, whether `pattern` matches its path. If it matches none, the
 /// error says so, and what was probably meant.
 pub(crate) fn select(pattern: &str, named: &[(String, &Tensor)]) -> Result<Vec<bool>, String> {
-    let selected: Vec<_> = named.iter().map(|(path, _)| matches(pattern, path)).collect();
+    let selected: Vec<_> = named.iter().map(|(path, _)| path_matches(pattern, path)).collect();
     if selected.contains(&true) {
         return Ok(selected);
     }
@@ -26,21 +26,26 @@ pub(crate) fn select(pattern: &str, named: &[(String, &Tensor)]) -> Result<Vec<b
     Err(format!("`{pattern}` matches no tensor{hint}"))
 }
 
-pub(crate) fn matches(pattern: &str, path: &str) -> bool {
-    let (mut pattern, path) = (pattern.as_bytes(), path.as_bytes());
-    // For each length, whether the pattern so far matches that much of the path.
-    let mut reach = vec![false; path.len() + 1];
-    reach[0] = true;
-    while let [first, rest @ ..] = pattern {
-        let crosses_steps = pattern.starts_with(b"**");
-        if *first == b'*' {
-            (0..path.len())
-                .for_each(|at| reach[at + 1] |= reach[at] && (crosses_steps || path[at] != b'.'));
+/// Whether `pattern` matches all of `path`. `*` stands for any text within one step of the path,
+/// and `**` for any text at all.
+pub fn path_matches(pattern: &str, path: &str) -> bool {
+    let pattern = pattern.as_bytes();
+    let path = path.as_bytes();
+    // Dynamic programming: for each length, whether the pattern so far matches that much of the path.
+    let mut matched = vec![false; path.len() + 1];
+    matched[0] = true;
+    for (index, &symbol) in pattern.iter().enumerate() {
+        if symbol == b'*' {
+            let crosses_steps = pattern[index..].starts_with(b"**");
+            for at in 0..path.len() {
+                matched[at + 1] |= matched[at] && (crosses_steps || path[at] != b'.');
+            }
         } else {
-            (0..path.len()).rev().for_each(|at| reach[at + 1] = reach[at] && path[at] == *first);
-            reach[0] = false;
+            for at in (0..path.len()).rev() {
+                matched[at + 1] = matched[at] && path[at] == symbol;
+            }
+            matched[0] = false;
         }
-        pattern = rest;
     }
-    reach[path.len()]
+    matched[path.len()]
 }

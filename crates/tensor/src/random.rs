@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 
+use meshloom_ir::splitmix;
 use meshloom_ir::{BinaryOp, Builder, Composite, DType, Op, Shape, Type, UnaryOp, Value};
 use meshloom_runtime::{Region, for_each_run};
 
@@ -71,7 +72,7 @@ impl Rng {
 
     fn next_seed(&mut self) -> u64 {
         self.drawn += 1;
-        splitmix(splitmix(self.seed, 0), self.drawn)
+        splitmix::output(splitmix::output(self.seed, 0), self.drawn)
     }
 
     #[track_caller]
@@ -87,21 +88,13 @@ impl Rng {
                 for (slot, index) in
                     out.as_chunks_mut().0[at..at + length].iter_mut().zip(first as u64..)
                 {
-                    *slot = value(splitmix(seed, index)).to_le_bytes();
+                    *slot = value(splitmix::output(seed, index)).to_le_bytes();
                 }
                 Ok::<_, Infallible>(())
             });
             Ok(())
         })
     }
-}
-
-/// Output `index` of SplitMix64.
-fn splitmix(seed: u64, index: u64) -> u64 {
-    let z = seed.wrapping_add((index + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
-    let z = (z ^ z >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    let z = (z ^ z >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-    z ^ z >> 31
 }
 
 fn unit(bits: u64) -> f32 {

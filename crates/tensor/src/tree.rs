@@ -8,6 +8,7 @@ use meshloom_ir::{DType, Real};
 use meshloom_mesh::Mesh;
 
 pub use crate::Tensor;
+pub use crate::pattern::path_matches;
 use crate::{Error, Layout, Result, Role, evaluate, pattern, trace};
 
 /// Tensors and plain fields in a fixed order. Derive it with `#[derive(Clone, Tree)]`.

@@ -1,6 +1,6 @@
 //! The model and the text that need no download.
 
-use crate::data::mix;
+use meshloom_ir::splitmix::mix;
 
 /// A Llama over bytes, small enough to learn its text in seconds.
 pub(crate) const CONFIG: &str = r#"{

@@ -214,7 +214,7 @@ impl Trainer {
             tracing::warn!("the run is not complete, so its model is not exported");
             return Ok(());
         }
-        Ok(export.write(model)?)
+        Ok(export.write(&**model, |path| model.stored(path))?)
     }
 
     fn held_out_loss(&self) -> Result<f32> {

@@ -14,6 +14,7 @@ mod tensors;
 
 use std::fmt;
 
+use meshloom_ir::splitmix;
 use meshloom_ir::{Builder, DType, Graph, Literal, Scalar, Type, Value};
 
 use crate::{Buffer, Client, Error, Program, Result};
@@ -51,7 +52,7 @@ pub fn collectives(client: &dyn Client) -> Report {
 pub fn compare(client: &dyn Client, program: &Program, seed: u64) -> Result<()> {
     let types = program.graph.types(program.graph.inputs());
     let inputs_of = |position: usize| {
-        let seeds = (0..).map(|index| seed ^ mix((position as u64) << 32 | index));
+        let seeds = (0..).map(|index| seed ^ splitmix::output(0, (position as u64) << 32 | index));
         types.iter().zip(seeds).map(|(ty, seed)| noise(ty, seed)).collect()
     };
     let inputs: Vec<Vec<_>> = (0..program.devices.len()).map(inputs_of).collect();
@@ -164,19 +165,11 @@ fn indices(b: &mut Builder, shape: &[usize]) -> Value {
     b.input(Type::new(DType::I32, shape))
 }
 
-/// SplitMix64's output function.
-fn mix(seed: u64) -> u64 {
-    let z = seed.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    let z = (z ^ z >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    let z = (z ^ z >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-    z ^ z >> 31
-}
-
 /// Floats are odd multiples of 1/64 between -2 and 2, which every float type holds exactly.
 /// Integers run from -2 to 8, so that as indices they fall off both ends.
 fn noise(ty: &Type, seed: u64) -> Literal {
     Literal::from_fn(ty.clone(), |index| {
-        let bits = mix(seed.wrapping_add(index as u64));
+        let bits = splitmix::output(0, seed.wrapping_add(index as u64));
         match ty.dtype {
             DType::Bool => Scalar::Int((bits % 2).into()),
             dtype if dtype.is_float() => Scalar::Float(((bits % 128) as f64 - 63.5) / 32.0),

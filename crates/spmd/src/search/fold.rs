@@ -5,6 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use hashbrown::HashMap;
 use meshloom_ir::Origin;
+use meshloom_ir::splitmix::mix;
 
 use super::problem::{Link, Port, Problem, Site, Use};
 
@@ -95,11 +96,4 @@ fn own_colour(site: &Site<'_>) -> u64 {
         node.operands.iter().for_each(|&operand| graph.ty(operand).hash(&mut hasher));
     }
     hasher.finish()
-}
-
-/// SplitMix64's finaliser.
-fn mix(x: u64) -> u64 {
-    let x = (x ^ (x >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
-    let x = (x ^ (x >> 27)).wrapping_mul(0x94D0_49BB_1331_11EB);
-    x ^ (x >> 31)
 }

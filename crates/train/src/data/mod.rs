@@ -7,6 +7,5 @@ mod tokenize;
 mod tokens;
 
 pub use prefetch::Prefetch;
-pub(crate) use sampler::mix;
 pub use sampler::{Order, Sampler};
 pub use tokens::{Tokens, Vocabulary};

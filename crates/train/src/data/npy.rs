@@ -1,5 +1,9 @@
 //! The header of NumPy's `.npy` files.
 
+use std::io::ErrorKind;
+
+use npyz::{DType, Endianness, NpyHeader, Order, TypeChar};
+
 /// How token ids lie in an array of bytes.
 #[derive(Clone, Copy)]
 pub(super) struct Packing {
@@ -17,36 +21,33 @@ impl Packing {
 
     /// Reads the header of an `.npy` file, and checks the file's length against it.
     pub(super) fn of_npy(file: &[u8]) -> Result<Self, String> {
-        let (start, length) = match file.strip_prefix(b"\x93NUMPY") {
-            Some(&[1, _, a, b, ..]) => (10, u32::from_le_bytes([a, b, 0, 0])),
-            Some(&[2 | 3, _, a, b, c, d, ..]) => (12, u32::from_le_bytes([a, b, c, d])),
-            _ => return Err("it is not a NumPy array".into()),
+        let mut data = file;
+        let header = NpyHeader::from_reader(&mut data).map_err(|error| match error.kind() {
+            ErrorKind::UnexpectedEof => "it is cut off".to_owned(),
+            _ => format!("it is not a NumPy array: {error}"),
+        })?;
+        let not_integers = |dtype| format!("it holds `{dtype}` values, but token ids are integers");
+        let DType::Plain(dtype) = header.dtype() else {
+            return Err(not_integers(header.dtype().descr()));
         };
-        let offset = start + length as usize;
-        let header = String::from_utf8_lossy(file.get(start..offset).ok_or("it is cut off")?);
-        let header = header.replace('"', "'").replace(' ', "");
-        let field = |key: &str, end: char| {
-            let value = header.split_once(key).and_then(|(_, rest)| rest.split(end).next());
-            value.ok_or("its header is damaged")
+        let signed = match dtype.type_char() {
+            TypeChar::Int => true,
+            TypeChar::Uint => false,
+            _ => return Err(not_integers(dtype.to_string())),
         };
-        let dtype = field("'descr':'", '\'')?;
-        let &[order, kind @ (b'i' | b'u'), width @ (b'1' | b'2' | b'4' | b'8')] = dtype.as_bytes()
-        else {
-            return Err(format!("it holds `{dtype}` values, but token ids are integers"));
-        };
-        let shape = field("'shape':(", ')')?.split_terminator(',').map(str::parse);
-        let shape: Vec<usize> = shape.collect::<Result<_, _>>().or(Err("its shape is damaged"))?;
-        if field("'fortran_order':", ',')? == "True" && shape.iter().filter(|&&n| n > 1).count() > 1
-        {
+        let shape = header.shape();
+        let has_rows_and_columns = shape.iter().filter(|&&size| size > 1).count() > 1;
+        if header.order() == Order::Fortran && has_rows_and_columns {
             return Err("it is in Fortran order; save `numpy.ascontiguousarray` of it".into());
         }
-        let width = usize::from(width - b'0');
-        let (needed, held) =
-            (shape.iter().fold(width, |n, &d| n.saturating_mul(d)), file.len() - offset);
-        if needed != held {
+        let width = dtype.size_field();
+        let needed = shape.iter().fold(width, |bytes, &size| bytes.saturating_mul(size));
+        let held = data.len();
+        if needed != held as u64 {
             return Err(format!("its shape {shape:?} takes {needed} bytes, but it holds {held}"));
         }
-        Ok(Self { offset, width, signed: kind == b'i', big_endian: order == b'>' })
+        let big_endian = dtype.endianness() == Endianness::Big;
+        Ok(Self { offset: file.len() - held, width: width as usize, signed, big_endian })
     }
 
     /// Integer `index` of `bytes`.
@@ -54,6 +55,7 @@ impl Packing {
         let digits = bytes[self.offset + index * self.width..][..self.width].iter();
         let append = |value: i128, &digit: &u8| value << 8 | i128::from(digit);
         let value = if self.big_endian { digits.fold(0, append) } else { digits.rfold(0, append) };
+        // Shifting up and back extends the sign.
         let unused = 128 - 8 * self.width;
         if self.signed { value << unused >> unused } else { value }
     }

@@ -1,5 +1,7 @@
 //! Which tokens make up each row of each batch.
 
+use meshloom_ir::splitmix::mix;
+
 use super::Tokens;
 use crate::{Error, Result};
 
@@ -107,16 +109,9 @@ fn permute(index: usize, count: usize, key: u64) -> usize {
     }
 }
 
-/// SplitMix64's output function.
-pub(crate) fn mix(value: u64) -> u64 {
-    let value = (value ^ value >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    let value = (value ^ value >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-    value ^ value >> 31
-}
-
 #[cfg(test)]
 mod tests {
-    use meshloom_models::Tokenizer;
+    use meshloom_hub::Tokenizer;
 
     use super::*;
     use crate::data::Vocabulary;

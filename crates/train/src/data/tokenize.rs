@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use indicatif::{ProgressBar, ProgressStyle};
-use meshloom_models::{TextReader, Tokenizer};
+use meshloom_hub::{TextReader, Tokenizer};
 use serde_json::Value;
 
 use super::Vocabulary;

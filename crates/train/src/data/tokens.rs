@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use memmap2::Mmap;
-use meshloom_models::Tokenizer;
+use meshloom_hub::Tokenizer;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::npy::Packing;
@@ -27,7 +27,7 @@ pub struct Vocabulary<'a> {
     /// The id that follows each document of a JSON Lines file.
     pub end_of_text: Option<u32>,
     /// Makes the tokenizer. It is called only for text.
-    pub tokenizer: &'a dyn Fn() -> meshloom_models::Result<Tokenizer>,
+    pub tokenizer: &'a dyn Fn() -> meshloom_hub::Result<Tokenizer>,
 }
 
 /// A flat stream of token ids.

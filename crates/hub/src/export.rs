@@ -10,7 +10,7 @@ use meshloom_tensor::{Tensor, Tree};
 
 use crate::files::{self, Files, WEIGHTS};
 use crate::replace::{self, CONFIG, Replacement};
-use crate::{Config, Error, LanguageModel, Repo, Result};
+use crate::{Config, Error, Repo, Result, Stored};
 
 /// A folder that is ready to take a model. Prepare it before training, so that nothing which can be
 /// known then fails after the last step.
@@ -36,16 +36,9 @@ struct Fused<'a> {
     parts: Vec<&'a Tensor>,
 }
 
-impl LanguageModel {
-    /// [Prepares](Export::prepare) `folder`, and [writes](Export::write) this model to it.
-    pub fn export(&self, config: &Config, origin: Option<&Repo>, folder: &Path) -> Result<()> {
-        Export::prepare(config, origin, folder)?.write(self)
-    }
-}
-
 impl Export {
     /// Makes and locks `folder`, and warns if it has a model. Fetches the tokenizer and the chat
-    /// templates of `origin`; without one the tokenizer is [`bytes`](crate::Tokenizer::bytes).
+    /// templates of `origin`; without one the tokens are the 256 bytes.
     pub fn prepare(config: &Config, origin: Option<&Repo>, folder: &Path) -> Result<Self> {
         let runtime = Runtime::current()?;
         let is_first = runtime.client().process() == 0;
@@ -54,14 +47,25 @@ impl Export {
         Ok(Self { folder: folder.into(), writer })
     }
 
-    /// Writes the weights in `f32` under their original names, gathering one tensor at a time.
+    /// Writes the weights under the names that `stored` gives for their paths, gathering one tensor
+    /// at a time. The parts of a fused tensor are joined in the model's order.
     ///
     /// A model in the folder is replaced whole or not at all, and other files stay. Weights that
     /// are not finite are an error.
-    pub fn write(&self, model: &LanguageModel) -> Result<()> {
+    pub fn write(&self, model: &impl Tree, stored: impl Fn(&str) -> Stored) -> Result<()> {
         model.eval()?;
         let runtime = Runtime::current()?;
-        let tensors = fuse(model);
+        let tensors = fuse(model, stored);
+        for Fused { name, parts } in &tensors {
+            let are_alike = parts.iter().all(|part| part.ty() == parts[0].ty());
+            if parts.len() > 1 && (!are_alike || parts[0].rank() == 0 || parts[0].ty().bytes() == 0)
+            {
+                return Err(Error::file(
+                    &self.folder,
+                    format!("the parts of `{name}` cannot be joined"),
+                ));
+            }
+        }
         // The first process takes part in every gather, also once its disk has failed.
         let mut draft = self.writer.as_ref().map(|writer| self.begin(writer, &tensors)).transpose();
         for Fused { name, parts } in &tensors {
@@ -126,10 +130,10 @@ impl Writer {
     }
 }
 
-fn fuse(model: &LanguageModel) -> Vec<Fused<'_>> {
+fn fuse(model: &impl Tree, stored: impl Fn(&str) -> Stored) -> Vec<Fused<'_>> {
     let mut tensors = Vec::<Fused<'_>>::new();
     for (path, tensor) in model.named_tensors() {
-        let name = model.stored(&path).name;
+        let name = stored(&path).name;
         match tensors.iter_mut().rfind(|earlier| earlier.name == name) {
             Some(earlier) => earlier.parts.push(tensor),
             None => tensors.push(Fused { name, parts: vec![tensor] }),
@@ -140,7 +144,9 @@ fn fuse(model: &LanguageModel) -> Vec<Fused<'_>> {
 
 fn joined_type(parts: &[&Tensor]) -> Type {
     let mut ty = parts[0].ty().clone();
-    ty.shape.last_mut().into_iter().for_each(|size| *size *= parts.len());
+    if let Some(width) = ty.shape.last_mut() {
+        *width *= parts.len();
+    }
     ty
 }
 
@@ -149,13 +155,14 @@ fn join(parts: &[&Tensor]) -> Result<Literal> {
     if let [only] = parts {
         return Ok(only.gather()?);
     }
-    let (mut joined, row) =
-        (Literal::zeros(joined_type(parts)), parts[0].dim(-1) * parts[0].dtype().bytes());
+    let mut joined = Literal::zeros(joined_type(parts));
+    let row_bytes = parts[0].dim(-1) * parts[0].dtype().bytes();
     for (index, part) in parts.iter().enumerate() {
-        let slots = joined.bytes_mut().chunks_exact_mut(row).skip(index).step_by(parts.len());
-        slots
-            .zip(part.gather()?.bytes().chunks_exact(row))
-            .for_each(|(slot, own)| slot.copy_from_slice(own));
+        let data = part.gather()?;
+        let slots = joined.bytes_mut().chunks_exact_mut(row_bytes).skip(index).step_by(parts.len());
+        for (slot, row) in slots.zip(data.bytes().chunks_exact(row_bytes)) {
+            slot.copy_from_slice(row);
+        }
     }
     Ok(joined)
 }

@@ -4,8 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use serde_json::{Map, json};
+
 use crate::replace::{CONFIG, names};
-use crate::{Config, Error, Repo, Result, Tokenizer};
+use crate::weights::shards_in;
+use crate::{Error, Repo, Result};
 
 pub(crate) const WEIGHTS: &str = "model.safetensors";
 const TOKENIZER: &str = "tokenizer.json";
@@ -43,12 +46,12 @@ const WEIGHT_FORMATS: [WeightFormat; 2] = [
 /// The contents of files, by their paths within a model's folder.
 pub(crate) type Files = BTreeMap<PathBuf, Vec<u8>>;
 
-/// The tokenizer's files and the other companions of `origin`, or those of [`Tokenizer::bytes`].
+/// The tokenizer's files and the other companions of `origin`, or a tokenizer of bytes.
 pub(crate) fn companions(origin: Option<&Repo>) -> Result<Files> {
     let Some(origin) = origin else {
         let class = r#"{"tokenizer_class": "PreTrainedTokenizerFast"}"#;
         return Ok(Files::from([
-            (TOKENIZER.into(), Tokenizer::bytes_json().into()),
+            (TOKENIZER.into(), byte_tokenizer().into()),
             ("tokenizer_config.json".into(), class.into()),
         ]));
     };
@@ -77,6 +80,34 @@ pub(crate) fn companions(origin: Option<&Repo>) -> Result<Files> {
         }
     }
     Ok(files)
+}
+
+/// A `tokenizer.json` whose 256 tokens are the bytes.
+fn byte_tokenizer() -> String {
+    // Byte-level files spell each byte as a printable letter, the unprintable ones from U+0100.
+    let mut stand_ins = '\u{100}'..;
+    let mut vocab = Map::new();
+    for byte in 0..=u8::MAX {
+        let letter = match byte {
+            b'!'..=b'~' | 0xa1..=0xac | 0xae.. => char::from(byte),
+            _ => stand_ins.next().expect("the range has no end"),
+        };
+        vocab.insert(letter.into(), byte.into());
+    }
+    let byte_level = json!({
+        "type": "ByteLevel",
+        "add_prefix_space": false,
+        "trim_offsets": true,
+        "use_regex": false,
+    });
+    let tokenizer = json!({
+        "version": "1.0",
+        "added_tokens": [],
+        "pre_tokenizer": byte_level,
+        "decoder": byte_level,
+        "model": { "type": "BPE", "vocab": vocab, "merges": [] },
+    });
+    tokenizer.to_string()
 }
 
 /// The names in `folder` that belong to a model: its configuration, weights and companions.
@@ -115,9 +146,9 @@ impl WeightFormat {
         if !path.exists() {
             return Vec::new();
         }
-        match Config::read(&path).and_then(|index| index.require("weight_map")) {
-            Ok::<BTreeMap<String, String>, _>(map) => {
-                map.into_values().filter(|name| name.ends_with(self.extension)).collect()
+        match shards_in(&path) {
+            Ok(shards) => {
+                shards.into_iter().filter(|name| name.ends_with(self.extension)).collect()
             }
             // A damaged model is a good reason to export over it.
             Err(error) => {

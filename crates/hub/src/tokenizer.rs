@@ -2,13 +2,23 @@
 
 use std::path::Path;
 
-use serde_json::{Map, json};
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
-use crate::{Config, Error, Result, TextReader};
+use crate::{Config, Error, Repo, Result, TextReader};
 
 /// A model's tokenizer. It neither pads nor truncates.
 pub struct Tokenizer(Option<tokenizers::Tokenizer>);
+
+impl Repo {
+    /// The model's `tokenizer.json`, as transformers uses it.
+    pub fn tokenizer(&self) -> Result<Tokenizer> {
+        let tokenizer = Tokenizer::read(&self.get("tokenizer.json")?)?;
+        match self.find("tokenizer_config.json")? {
+            Some(path) => tokenizer.configured(&Config::read(&path)?),
+            None => Ok(tokenizer),
+        }
+    }
+}
 
 impl Tokenizer {
     /// Reads a `tokenizer.json`.
@@ -22,14 +32,13 @@ impl Tokenizer {
 
     /// Applies a `tokenizer_config.json`. In transformers 5, the class `GPT2Tokenizer` always splits
     /// words as GPT-2 does, whatever `tokenizer.json` says.
-    pub(crate) fn configured(mut self, config: &Config) -> Result<Self> {
-        let class = config.or("tokenizer_class", String::new())?;
-        if let Some(tokenizer) = self.0.as_mut().filter(|_| class.starts_with("GPT2Tokenizer")) {
-            tokenizer.with_pre_tokenizer(Some(ByteLevel::new(
-                config.or("add_prefix_space", false)?,
-                true,
-                true,
-            )));
+    fn configured(mut self, config: &Config) -> Result<Self> {
+        let class: String = config.get("tokenizer_class")?.unwrap_or_default();
+        if let Some(tokenizer) = &mut self.0
+            && class.starts_with("GPT2Tokenizer")
+        {
+            let add_prefix_space = config.get("add_prefix_space")?.unwrap_or(false);
+            tokenizer.with_pre_tokenizer(Some(ByteLevel::new(add_prefix_space, true, true)));
         }
         Ok(self)
     }
@@ -37,21 +46,6 @@ impl Tokenizer {
     /// The tokenizer whose 256 tokens are the bytes of UTF-8.
     pub fn bytes() -> Self {
         Self(None)
-    }
-
-    /// The `tokenizer.json` that gives the ids of [`bytes`](Self::bytes).
-    pub(crate) fn bytes_json() -> String {
-        // Byte-level files spell each byte as a printable letter, the unprintable ones from U+0100.
-        let mut stand_ins = '\u{100}'..;
-        let mut letter = |byte: u8| match byte {
-            b'!'..=b'~' | 0xa1..=0xac | 0xae.. => char::from(byte),
-            _ => stand_ins.next().unwrap_or_default(),
-        };
-        let vocab: Map<_, _> =
-            (0..=u8::MAX).map(|byte| (letter(byte).into(), byte.into())).collect();
-        let level = json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": false });
-        let model = json!({ "type": "BPE", "vocab": vocab, "merges": [] });
-        json!({ "version": "1.0", "added_tokens": [], "pre_tokenizer": level, "decoder": level, "model": model }).to_string()
     }
 
     /// The ids of a prompt: `text` with the special tokens that the model expects around it.

@@ -28,7 +28,7 @@ pub enum Error {
     Setting { file: String, key: String, cause: String },
     #[error("the tokenizer failed: {0}")]
     Tokenizer(String),
-    #[error("the weights of `{model}` do not fit its config.json: {problem}")]
+    #[error("the weights of `{model}` do not fit the model:\n  {problem}")]
     Weights { model: String, problem: String },
     /// A prompt or a sequence that the model cannot take.
     #[error("{0}")]

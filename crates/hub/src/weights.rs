@@ -1,0 +1,297 @@
+//! Filling any model from safetensors files, with every name and shape checked.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::path::Path;
+
+use meshloom_checkpoint::TensorFile;
+use meshloom_mesh::suggest;
+use meshloom_tensor::tree::path_matches;
+use meshloom_tensor::{Tensor, Tree};
+
+use crate::files::WEIGHTS;
+use crate::{Config, Error, Repo, Result};
+
+const INDEX: &str = "model.safetensors.index.json";
+
+/// The most tensors that an error names, of each kind of misfit.
+const MOST_NAMED: usize = 8;
+
+/// The tensors of a model's safetensors files, and how they map to a model's paths.
+///
+/// [`load`](Self::load) refuses a tensor that is missing, has another shape, or is left over, unless
+/// it was told of it. Patterns are those of a [`Layout`](meshloom_tensor::Layout).
+#[derive(Clone)]
+#[must_use]
+pub struct Weights {
+    /// What errors call the files.
+    origin: String,
+    entries: Vec<Entry>,
+    ignored: Vec<String>,
+    transposed: Vec<String>,
+    fresh: Vec<String>,
+}
+
+#[derive(Clone)]
+struct Entry {
+    file: TensorFile,
+    /// Its name in the file.
+    key: String,
+    /// Its name after the renames.
+    name: String,
+}
+
+/// Where a file keeps one tensor of a model; see [`Weights::load_with`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Stored {
+    pub(crate) name: String,
+    aliases: Vec<String>,
+    /// The tensor is number `part` of `parts` equal ones, side by side along the last dimension.
+    part: usize,
+    parts: usize,
+}
+
+impl Stored {
+    /// The whole tensor called `name`.
+    pub fn named(name: impl Into<String>) -> Self {
+        Self { name: name.into(), aliases: Vec::new(), part: 0, parts: 1 }
+    }
+
+    /// Another name for it. The first that a file has is read, and the others are not left over.
+    pub fn alias(mut self, name: impl Into<String>) -> Self {
+        self.aliases.push(name.into());
+        self
+    }
+
+    /// Number `part` of `parts` equal parts along the last dimension, as of a fused projection.
+    pub fn part(self, part: usize, parts: usize) -> Self {
+        Self { part, parts, ..self }
+    }
+
+    fn names(&self) -> impl Iterator<Item = &str> {
+        std::iter::once(&self.name).chain(&self.aliases).map(String::as_str)
+    }
+}
+
+impl Weights {
+    /// The weights of `repo`: `model.safetensors`, or the shards that its index lists.
+    pub fn open(repo: &Repo) -> Result<Self> {
+        let mut weights = Self::empty(repo.to_string());
+        for name in file_names(repo)? {
+            weights.add(&TensorFile::open(&repo.get(&name)?)?);
+        }
+        Ok(weights)
+    }
+
+    /// The weights in one safetensors file.
+    pub fn from_file(path: &Path) -> Result<Self> {
+        let mut weights = Self::empty(path.display().to_string());
+        weights.add(&TensorFile::open(path)?);
+        Ok(weights)
+    }
+
+    /// Replaces the text `from` by `to` in each of the files' names that has it.
+    pub fn rename(mut self, from: &str, to: &str) -> Self {
+        for entry in &mut self.entries {
+            entry.name = entry.name.replace(from, to);
+        }
+        self
+    }
+
+    /// Lets the files have tensors that the model does not need, such as the head for another task.
+    /// `pattern` is matched with their names, before and after the renames.
+    pub fn ignore(mut self, pattern: impl Into<String>) -> Self {
+        self.ignored.push(pattern.into());
+        self
+    }
+
+    /// Says that the files hold the transposes of the model's matrices that match `pattern`.
+    pub fn transpose(mut self, pattern: impl Into<String>) -> Self {
+        self.transposed.push(pattern.into());
+        self
+    }
+
+    /// Leaves the model's tensors that match `pattern` as they are, as for a new head.
+    pub fn keep_initial(mut self, pattern: impl Into<String>) -> Self {
+        self.fresh.push(pattern.into());
+        self
+    }
+
+    /// `model` with the stored values in its own element types. Frozen tensors stay frozen.
+    /// Nothing is read yet: each device reads its part when it first needs it.
+    #[track_caller]
+    pub fn load<M: Tree>(&self, model: &M) -> Result<M> {
+        self.load_with(model, |path| Stored::named(path))
+    }
+
+    /// Like [`load`](Self::load), with `stored` saying where to find the tensor at each path.
+    #[track_caller]
+    pub fn load_with<M: Tree>(&self, model: &M, stored: impl Fn(&str) -> Stored) -> Result<M> {
+        for pattern in self.transposed.iter().chain(&self.fresh) {
+            model.matching(pattern)?;
+        }
+        let entries = self.by_name()?;
+        let mut misfits = Misfits::default();
+        let mut used = BTreeSet::new();
+        let mut loaded = Vec::new();
+        for (path, tensor) in model.named_tensors() {
+            tensor.check()?;
+            let stored = stored(&path);
+            let found: Vec<&Entry> =
+                stored.names().filter_map(|name| entries.get(name).copied()).collect();
+            used.extend(found.iter().map(|entry| &entry.name));
+            if matches_any(&self.fresh, &path) {
+                loaded.push(tensor.clone());
+                continue;
+            }
+            let Some(entry) = found.first() else {
+                misfits.missing.push(stored.name);
+                continue;
+            };
+            match entry.read(tensor, &stored, matches_any(&self.transposed, &path)) {
+                Ok(tensor) => loaded.push(tensor),
+                Err(problem) => misfits.wrong_types.push(problem),
+            }
+        }
+        for entry in entries.values() {
+            let is_ignored =
+                matches_any(&self.ignored, &entry.key) || matches_any(&self.ignored, &entry.name);
+            if !used.contains(&entry.name) && !is_ignored {
+                misfits.left_over.push(entry.name.clone());
+            }
+        }
+        match misfits.describe() {
+            None => Ok(model.with_tensors(loaded)),
+            Some(problem) => Err(self.misfit(problem)),
+        }
+    }
+
+    fn empty(origin: String) -> Self {
+        Self {
+            origin,
+            entries: Vec::new(),
+            ignored: Vec::new(),
+            transposed: Vec::new(),
+            fresh: Vec::new(),
+        }
+    }
+
+    fn add(&mut self, file: &TensorFile) {
+        for key in file.names() {
+            self.entries.push(Entry { file: file.clone(), key: key.into(), name: key.into() });
+        }
+    }
+
+    fn by_name(&self) -> Result<BTreeMap<&str, &Entry>> {
+        let mut entries = BTreeMap::new();
+        for entry in &self.entries {
+            // Two shards may each hold a copy of a tied tensor, under one key.
+            if let Some(other) = entries.insert(entry.name.as_str(), entry)
+                && other.key != entry.key
+            {
+                return Err(self.misfit(format!(
+                    "`{}` and `{}` are both renamed to `{}`",
+                    other.key, entry.key, entry.name
+                )));
+            }
+        }
+        Ok(entries)
+    }
+
+    fn misfit(&self, problem: String) -> Error {
+        Error::Weights { model: self.origin.clone(), problem }
+    }
+}
+
+impl Entry {
+    /// What takes the place of the model's tensor `like`, or why this entry cannot.
+    fn read(&self, like: &Tensor, stored: &Stored, is_transposed: bool) -> Result<Tensor, String> {
+        let key = &self.key;
+        let mut shape = like.shape().to_vec();
+        let mut block: Vec<Range<usize>> = shape.iter().map(|&size| 0..size).collect();
+        if let Some(last) = like.rank().checked_sub(1) {
+            block[last] = stored.part * shape[last]..(stored.part + 1) * shape[last];
+            shape[last] *= stored.parts;
+        }
+        if is_transposed {
+            shape.reverse();
+        }
+
+        let ty = self.file.ty(key).map_err(|error| error.to_string())?;
+        let wants_floats = like.dtype().is_float();
+        if ty.shape != shape || ty.dtype.is_float() != wants_floats {
+            let kind = if wants_floats { "floats" } else { "integers" };
+            return Err(format!("`{key}` is {ty}, but should be {kind} of shape {shape:?}"));
+        }
+        let tensor = if is_transposed {
+            self.file.transposed_block(key, &block, like.dtype())
+        } else {
+            self.file.block(key, &block, like.dtype())
+        };
+        tensor.map_err(|error| error.to_string())
+    }
+}
+
+/// All that keeps the files from filling a model, so that one error can name it.
+#[derive(Default)]
+struct Misfits {
+    missing: Vec<String>,
+    wrong_types: Vec<String>,
+    left_over: Vec<String>,
+}
+
+impl Misfits {
+    fn describe(&self) -> Option<String> {
+        let mut lines = Vec::new();
+        for name in self.missing.iter().take(MOST_NAMED) {
+            lines.push(format!("`{name}` is missing{}", suggest(name, &self.left_over)));
+        }
+        if self.missing.len() > MOST_NAMED {
+            lines.push(format!("{} more are missing", self.missing.len() - MOST_NAMED));
+        }
+        lines.extend(self.wrong_types.iter().take(MOST_NAMED).cloned());
+        if self.wrong_types.len() > MOST_NAMED {
+            lines.push(format!("{} more have a wrong type", self.wrong_types.len() - MOST_NAMED));
+        }
+        match &self.left_over[..] {
+            [] => {}
+            [only] => lines.push(format!("`{only}` is left over")),
+            all => {
+                let named = all[..all.len().min(MOST_NAMED)].join("`, `");
+                lines.push(format!("{} tensors are left over, such as `{named}`", all.len()));
+            }
+        }
+        (!lines.is_empty()).then(|| lines.join("\n  "))
+    }
+}
+
+fn matches_any(patterns: &[String], name: &str) -> bool {
+    patterns.iter().any(|pattern| path_matches(pattern, name))
+}
+
+/// The files that hold the weights. What is on this machine is preferred to asking the Hub.
+fn file_names(repo: &Repo) -> Result<BTreeSet<String>> {
+    let single = BTreeSet::from([WEIGHTS.to_owned()]);
+    if repo.at_hand(WEIGHTS).is_some() {
+        return Ok(single);
+    }
+    if repo.at_hand(INDEX).is_none() && repo.find(WEIGHTS)?.is_some() {
+        return Ok(single);
+    }
+    match repo.find(INDEX)? {
+        Some(index) => shards_in(&index),
+        // Opening it then says that the model lacks the usual file.
+        None => Ok(single),
+    }
+}
+
+/// The files that the index at `path` lists.
+pub(crate) fn shards_in(path: &Path) -> Result<BTreeSet<String>> {
+    #[derive(serde::Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
+    }
+    let index: Index = Config::read(path)?.deserialize()?;
+    Ok(index.weight_map.into_values().collect())
+}
