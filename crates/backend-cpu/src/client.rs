@@ -114,8 +114,7 @@ impl Client for Cpu {
 
     fn get(&self, buffer: &Buffer) -> Result<Literal> {
         let held = buffer.downcast::<CpuBuffer>()?;
-        Literal::from_bytes(held.ty().clone(), held.block.bytes())
-            .map_err(|error| Error::Run(error.to_string()))
+        Ok(Literal::from_bytes(held.ty().clone(), held.block.bytes())?)
     }
 
     fn transfer(&self, buffer: Buffer, to: Device) -> Result<Buffer> {

@@ -43,7 +43,7 @@ unsafe impl Sync for Block {}
 impl Pool {
     /// A block whose contents are unspecified.
     pub(crate) fn take(self: &Arc<Self>, bytes: usize) -> Result<Block> {
-        let exhausted = || out_of_memory(bytes);
+        let exhausted = || Error::OutOfMemory { bytes };
         if bytes < MAPPED_BYTES {
             // SAFETY: the layout is never empty.
             let start =
@@ -133,10 +133,6 @@ impl Drop for Block {
             None => unsafe { dealloc(self.address(), small_layout(self.bytes)) },
         }
     }
-}
-
-pub(crate) fn out_of_memory(bytes: usize) -> Error {
-    Error::Run(meshloom_ir::Error::OutOfMemory { bytes }.to_string())
 }
 
 /// Blocks of many cache lines start on one; for the rest, the allocator's fast path matters more.

@@ -47,6 +47,32 @@ pub enum Error {
     /// A transfer or a program failed.
     #[error("{0}")]
     Run(String),
+    /// A tensor, or the working memory of an op, does not fit.
+    #[error("out of memory while allocating {bytes} bytes")]
+    OutOfMemory {
+        /// The size that was asked for.
+        bytes: usize,
+    },
+}
+
+/// What can go wrong with a tensor on the host.
+impl From<meshloom_ir::Error> for Error {
+    fn from(error: meshloom_ir::Error) -> Self {
+        match error {
+            meshloom_ir::Error::OutOfMemory { bytes } => Self::OutOfMemory { bytes },
+            other => Self::Run(other.to_string()),
+        }
+    }
+}
+
+/// What can go wrong in the interpreter.
+impl From<meshloom_eval::Error> for Error {
+    fn from(error: meshloom_eval::Error) -> Self {
+        match error {
+            meshloom_eval::Error::Ir(error) => error.into(),
+            other => Self::Run(other.to_string()),
+        }
+    }
 }
 
 /// A result with this crate's [`Error`].

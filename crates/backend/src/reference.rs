@@ -29,8 +29,7 @@ impl Client for Reference {
     }
 
     fn upload(&self, device: Device, ty: &Type, fill: Fill<'_>) -> Result<Buffer> {
-        let mut data =
-            Literal::try_zeros(ty.clone()).map_err(|error| Error::Run(error.to_string()))?;
+        let mut data = Literal::try_zeros(ty.clone())?;
         fill(data.bytes_mut())?;
         Ok(Arc::new(HostBuffer { data, device }))
     }
@@ -69,8 +68,7 @@ impl Executable for Interpreted {
         self.0.check_arguments(0, &arguments)?;
         let read = |list: &Vec<Buffer>| list.iter().map(|buffer| Reference.get(buffer)).collect();
         let inputs = arguments.iter().map(read).collect::<Result<_>>()?;
-        let outputs = meshloom_eval::run_on_devices(&self.0.graph, inputs)
-            .map_err(|error| Error::Run(error.to_string()))?;
+        let outputs = meshloom_eval::run_on_devices(&self.0.graph, inputs)?;
         let hold = |(list, &device): (Vec<_>, _)| {
             list.into_iter().map(|data| Arc::new(HostBuffer { data, device }) as Buffer).collect()
         };

@@ -137,8 +137,7 @@ impl Client for PjrtClient {
 
     fn upload(&self, device: Device, ty: &Type, fill: Fill<'_>) -> Result<Buffer> {
         ty.check().map_err(|error| Error::Argument(error.to_string()))?;
-        let mut data =
-            Literal::try_zeros(ty.clone()).map_err(|error| Error::Run(error.to_string()))?;
+        let mut data = Literal::try_zeros(ty.clone())?;
         fill(data.bytes_mut())?;
         self.put(device, &data)
     }

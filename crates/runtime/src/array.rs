@@ -89,8 +89,7 @@ impl Kind {
             }
             let mut dense = Literal::try_zeros(
                 self.ty.with_shape(Vec::from_iter(region.iter().map(Range::len))),
-            )
-            .map_err(|error| meshloom_backend::Error::Run(error.to_string()))?;
+            )?;
             source.read(region, dense.bytes_mut())?;
             bytes.fill(padding);
             copy_overlap((dense.bytes(), region), (bytes, &span), region, width);

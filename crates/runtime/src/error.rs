@@ -64,7 +64,8 @@ impl From<meshloom_compile::Error> for Error {
 }
 
 impl Error {
-    /// Whether the backend failed or computed wrongly, and the call and its input were valid.
+    /// Whether the backend failed or computed wrongly, and the call and its input were valid. Work
+    /// that is too large for the memory is the caller's to change, whenever that is found.
     pub fn is_failure(&self) -> bool {
         use meshloom_backend::Error::{Compile, Run, Start};
         matches!(self, Self::Backend(Start { .. } | Compile(_) | Run(_)) | Self::Differs { .. })

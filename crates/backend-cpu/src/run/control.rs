@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use meshloom_backend::{Error, Result};
+use meshloom_backend::Result;
 use meshloom_ir::{Graph, Literal, Op};
 
 use super::{Frame, Machine};
@@ -51,10 +51,8 @@ pub(super) fn interpret(
     regions: &[Arc<Graph>],
 ) -> Result<()> {
     let operands = task.reads.iter().map(|view| Literal::from_bytes(view.ty(), frame.read(view)));
-    let operands =
-        operands.collect::<Result<Vec<_>, _>>().map_err(|error| Error::Run(error.to_string()))?;
-    let results =
-        meshloom_eval::op(op, regions, &operands).map_err(|error| Error::Run(error.to_string()))?;
+    let operands = operands.collect::<Result<Vec<_>, _>>()?;
+    let results = meshloom_eval::op(op, regions, &operands)?;
     deliver(frame, task, results.iter().map(Literal::bytes));
     Ok(())
 }

@@ -15,7 +15,6 @@ use super::patch::{Area, Tile, combine, identity, narrow};
 use super::{Address, DeviceThreads, Frame};
 use crate::lock;
 use crate::plan::{Instruction, Loop, Place, TILE, Task};
-use crate::pool::out_of_memory;
 use crate::view::View;
 
 pub(super) fn run(
@@ -151,7 +150,9 @@ impl<'a> Worker<'a> {
         for (reducer, view) in reductions(task, body) {
             let len = reduced_len(view);
             let mut start = Vec::new();
-            start.try_reserve_exact(len).map_err(|_| out_of_memory(len * size_of::<f64>()))?;
+            start
+                .try_reserve_exact(len)
+                .map_err(|_| Error::OutOfMemory { bytes: len * size_of::<f64>() })?;
             start.resize(len, identity(reducer));
             totals.push(start);
         }

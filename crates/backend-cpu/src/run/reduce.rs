@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 
-use meshloom_backend::{Error, Result};
+use meshloom_backend::Result;
 use meshloom_ir::{DType, Literal, Op, Reducer, Type};
 use meshloom_kernels::{Isa, Routine, Words};
 
@@ -56,7 +56,7 @@ impl Reduction<'_> {
                 }
             }
         });
-        failure.into_inner().map_or(Ok(()), |error| Err(Error::Run(error.to_string())))
+        failure.into_inner().map_or(Ok(()), |error| Err(error.into()))
     }
 
     /// Reduces the chunk from element `start` of a row.

@@ -56,8 +56,7 @@ pub fn compare(client: &dyn Client, program: &Program, seed: u64) -> Result<()> 
         types.iter().zip(seeds).map(|(ty, seed)| noise(ty, seed)).collect()
     };
     let inputs: Vec<Vec<_>> = (0..program.devices.len()).map(inputs_of).collect();
-    let expected = meshloom_eval::run_on_devices(&program.graph, inputs.clone())
-        .map_err(|error| Error::Run(error.to_string()))?;
+    let expected = meshloom_eval::run_on_devices(&program.graph, inputs.clone())?;
     let is_local = |&position: &usize| program.devices[position].process() == client.process();
     let local: Vec<_> = (0..program.devices.len()).filter(is_local).collect();
     let upload =

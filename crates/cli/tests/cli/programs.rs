@@ -141,3 +141,18 @@ fn plan_of_data_parallelism_sends_each_gradient_once() {
     assert_eq!(report[0]["bytes_sent_per_device"], gradients + 8);
     assert_eq!(report[0]["shardings"]["model.embed_tokens.weight"], "(_,_)");
 }
+
+#[test]
+fn an_interpreted_op_that_runs_out_of_memory_is_an_error_and_no_abort() {
+    // Both operands take 256 MiB and fit the limit, but the copies that the interpreter gets do not.
+    let program = "func.func @main() -> tensor<i8> {
+        %x = stablehlo.constant dense<1> : tensor<268435456xi8>
+        %y = stablehlo.dot_general %x, %x, contracting_dims = [0] x [0] : (tensor<268435456xi8>, tensor<268435456xi8>) -> tensor<i8>
+        return %y : tensor<i8>
+    }";
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("large.mlir"), program).unwrap();
+    let run = meshloom(folder.path(), "run large.mlir --outputs results.safetensors");
+    let mut limited = under(&["sh", "-c", r#"ulimit -d 600000; exec "$@""#, "sh"], &run);
+    exits_with(2, &mut limited).says(&["out of memory while allocating 268435456 bytes"]);
+}
