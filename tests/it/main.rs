@@ -15,6 +15,7 @@ mod mistakes;
 mod models;
 mod ops;
 mod optimizers;
+mod own_model;
 mod partial_sums;
 mod pipelines;
 mod placement;

@@ -203,9 +203,9 @@ fn a_resume_lists_the_changed_settings_and_refuses_what_it_cannot_follow() {
     };
     assert_eq!(
         flags(true),
-        "--data --batch --warmup --weight-decay --clip --dropout --dtype --held-out"
+        "--batch --clip --data --dropout --dtype --held-out --warmup --weight-decay"
     );
-    assert_eq!(flags(false), "--steps --remat");
+    assert_eq!(flags(false), "--remat --steps");
 
     assert_says(resume(|recipe| recipe.seq = 8), &["`--seq` was 16, and is now 8"]);
     assert_says(resume(|recipe| recipe.seed = 1), &["`--seed` was 0, and is now 1"]);

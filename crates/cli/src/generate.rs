@@ -39,23 +39,46 @@ pub(crate) struct Args {
 pub(crate) fn run(args: &Args, json: bool) -> Result<()> {
     ensure!(args.temperature >= 0.0, "--temperature must be a number from 0 up");
     args.backend.run(|runtime| {
-        let mesh = args.mesh.on(&args.mesh.mesh.clone().map_or_else(|| MeshShape::unnamed([1]), Ok)?, runtime)?;
-        if mesh.size() > 1 && ["tensor", "fsdp"].iter().all(|axis| mesh.find_axis(axis).is_err()) {
-            tracing::warn!("only the axes `tensor` and `fsdp` split the model, so every device does all the work");
-        }
+        let mesh = mesh(args, runtime)?;
         let repo = Repo::open(&args.model)?;
-        let (ends, tokenizer) = (repo.config()?.end_of_text()?, repo.tokenizer()?);
+        let end_tokens = repo.config()?.end_of_text()?;
+        let tokenizer = repo.tokenizer()?;
         let model = LanguageModel::from_pretrained(&repo)?;
         let model = model.shard(&mesh, &model.layout(&mesh))?;
-        let generator = Generator::greedy(&model, &mesh, &tokenizer.encode_prompt(&args.prompt)?, args.tokens)?;
+
+        let prompt = tokenizer.encode_prompt(&args.prompt)?;
+        let generator = Generator::greedy(&model, &mesh, &prompt, args.tokens)?
+            .sampling(args.temperature, args.seed);
         let mut ids = Vec::new();
-        for id in generator.sampling(args.temperature, args.seed).progress_with(ProgressBar::new(args.tokens as u64)) {
-            ids.push(id?);
-            if ids.last().is_some_and(|id| ends.contains(id)) {
+        for id in generator.progress_with(ProgressBar::new(args.tokens as u64)) {
+            let id = id?;
+            ids.push(id);
+            if end_tokens.contains(&id) {
                 break;
             }
         }
+
         let text = tokenizer.decode(&ids)?;
-        if json { print(json!({ "text": text, "token_ids": ids })) } else { print(args.prompt.clone() + &text) }
+        if json {
+            print(json!({ "text": text, "token_ids": ids }))
+        } else {
+            print(format!("{}{text}", args.prompt))
+        }
     })
+}
+
+/// The mesh that the flags ask for, or one device.
+fn mesh(args: &Args, runtime: &Runtime) -> Result<Mesh> {
+    let shape = match &args.mesh.mesh {
+        Some(shape) => shape.clone(),
+        None => MeshShape::unnamed([1])?,
+    };
+    let mesh = args.mesh.on(&shape, runtime)?;
+    let splits_the_model = ["tensor", "fsdp"].iter().any(|axis| mesh.find_axis(axis).is_ok());
+    if mesh.size() > 1 && !splits_the_model {
+        tracing::warn!(
+            "only the axes `tensor` and `fsdp` split the model, so every device does all the work"
+        );
+    }
+    Ok(mesh)
 }

@@ -11,7 +11,6 @@ mod recipe;
 mod run;
 mod schedule;
 mod shards;
-mod signals;
 mod train;
 
 use std::path::PathBuf;

@@ -99,7 +99,8 @@ impl StepFlags {
         recipe.zero1 = self.zero1;
         recipe.compiler.remat = self.remat;
         let pipeline = &mut recipe.compiler.pipeline;
-        (pipeline.microbatches, pipeline.cuts) = (self.microbatches, self.cut.clone());
+        pipeline.microbatches = self.microbatches;
+        pipeline.cuts.clone_from(&self.cut);
         pipeline.schedule = meshloom::pipeline::schedule_named(&self.schedule)?;
         Ok(recipe)
     }

@@ -1,22 +1,23 @@
 //! `meshloom train`.
 
+use std::mem::ManuallyDrop;
 use std::path::PathBuf;
-use std::sync::atomic::Ordering;
 
 use anyhow::Result;
 use clap::ValueEnum;
 use indicatif::{HumanBytes, HumanCount, ProgressBar, ProgressDrawTarget, ProgressStyle};
+use meshloom::Runtime;
 use meshloom::mesh::MeshShape;
 use meshloom::train::data::Order;
 use meshloom::train::{
-    Dataset, Error, ModelSource, Recipe, Resumed, StepReport, Summary, Trainer, axis_traffic,
+    Dataset, Error, ModelSource, Recipe, Resumed, StepReport, StopSignals, Summary, Trainer,
+    axis_traffic,
 };
 use serde_json::json;
 
 use crate::exit::{is_silent, note, print};
 use crate::flags::{BackendFlags, MeshFlags, SearchFlags};
 use crate::recipe::StepFlags;
-use crate::signals;
 
 /// Train or fine-tune a model on a mesh
 ///
@@ -117,15 +118,20 @@ impl RunFlags {
             (Some(RowOrder::Sequential), _) | (None, Dataset::Synthetic) => Order::Sequential,
             _ => Order::Shuffled,
         };
-        (recipe.from_scratch, recipe.seed) = (self.from_scratch, self.seed);
-        (recipe.steps, recipe.rate) =
-            (self.steps.unwrap_or(recipe.steps), self.lr.unwrap_or(recipe.rate));
-        (recipe.cosine, recipe.warmup) = (self.lr_schedule == RateSchedule::Cosine, self.warmup);
-        (recipe.held_out, recipe.eval_every, recipe.eval_batches) =
-            (self.held_out, self.eval_every, self.eval_batches);
-        (recipe.save_every, recipe.keep_last, recipe.resume) =
-            (self.save_every, self.keep_last, self.resume);
-        (recipe.checkpoint_dir, recipe.export) = (self.checkpoint_dir.clone(), self.export.clone());
+        recipe.from_scratch = self.from_scratch;
+        recipe.seed = self.seed;
+        recipe.steps = self.steps.unwrap_or(recipe.steps);
+        recipe.rate = self.lr.unwrap_or(recipe.rate);
+        recipe.cosine = self.lr_schedule == RateSchedule::Cosine;
+        recipe.warmup = self.warmup;
+        recipe.held_out = self.held_out;
+        recipe.eval_every = self.eval_every;
+        recipe.eval_batches = self.eval_batches;
+        recipe.save_every = self.save_every;
+        recipe.keep_last = self.keep_last;
+        recipe.resume = self.resume;
+        recipe.checkpoint_dir = self.checkpoint_dir.clone();
+        recipe.export = self.export.clone();
     }
 }
 
@@ -136,21 +142,24 @@ pub(crate) fn run(args: &Args, json: bool) -> Result<()> {
         let given = args.mesh.mesh.clone().or(runtime.settings().mesh.clone());
         recipe.compiler.auto = runtime.is_auto();
         args.search.apply(&mut recipe.compiler, given.is_some());
-        let processes = runtime.processes();
-        let usual = if recipe.compiler.auto { runtime.default_mesh().size() } else { processes };
-        let usual = usual.max(if recipe.model == ModelSource::BuiltIn { 2 } else { 1 });
-        let shape = given
-            .map_or_else(|| MeshShape::new([("data", args.search.devices.unwrap_or(usual))]), Ok)?;
+        let shape = match given {
+            Some(shape) => shape,
+            None => {
+                let devices = args.search.devices.unwrap_or(usual_devices(&recipe, runtime));
+                MeshShape::new([("data", devices)])?
+            }
+        };
         let shape = runtime.client().target().arrange(&shape, axis_traffic)?;
-        let (mesh, steps, tokens) =
-            (args.mesh.on(&shape, runtime)?, recipe.steps, recipe.batch.saturating_mul(recipe.seq));
+        let mesh = args.mesh.on(&shape, runtime)?;
+        let steps = recipe.steps;
+        let tokens = recipe.batch.saturating_mul(recipe.seq);
         let trainer = Trainer::new(recipe, &mesh)?;
         if let Some(resumed) = trainer.resumed() {
             note_resumed(resumed);
         }
         if !json {
-            let (count, backend) =
-                (HumanCount(trainer.parameters() as u64), runtime.client().name());
+            let count = HumanCount(trainer.parameters() as u64);
+            let backend = runtime.client().name();
             print(format!(
                 "Training {count} parameters on the mesh {} ({backend})",
                 trainer.mesh()
@@ -160,9 +169,18 @@ pub(crate) fn run(args: &Args, json: bool) -> Result<()> {
     })
 }
 
+/// How many devices a run takes if no flag says: one a process, or all under auto-sharding.
+fn usual_devices(recipe: &Recipe, runtime: &Runtime) -> usize {
+    let devices =
+        if recipe.compiler.auto { runtime.default_mesh().size() } else { runtime.processes() };
+    // The built-in model is there to show a mesh at work.
+    if recipe.model == ModelSource::BuiltIn { devices.max(2) } else { devices }
+}
+
 /// Runs up to step `steps`, or until it is asked to stop, and saves. A step has `tokens` tokens.
 fn train(mut trainer: Trainer, steps: usize, tokens: usize, json: bool) -> Result<()> {
-    let stop = signals::stop_flag()?;
+    // A signal that comes after the save must not change the exit status.
+    let signals = ManuallyDrop::new(StopSignals::listen()?);
     let bar = progress_bar(trainer.steps_done(), steps)?;
     // An error that leaves the state good is kept until the work is saved.
     let mut outcome = Ok(());
@@ -183,7 +201,7 @@ fn train(mut trainer: Trainer, steps: usize, tokens: usize, json: bool) -> Resul
         if json || is_milestone || report.held_out_loss.is_some() {
             outcome = bar.suspend(|| print(step_line(&report, json)));
         }
-        if trainer.any_process(outcome.is_err() || stop.load(Ordering::Relaxed))? {
+        if trainer.any_process(outcome.is_err() || signals.received())? {
             let reason = if outcome.is_err() {
                 "standard output cannot be written"
             } else {
@@ -231,7 +249,9 @@ fn step_line(report: &StepReport, json: bool) -> String {
     }
     let mut line =
         json!({ "step": step, "loss": loss, "grad_norm": grad_norm, "seconds": seconds });
-    held_out_loss.into_iter().for_each(|loss| line["held_out_loss"] = loss.into());
+    if let Some(loss) = held_out_loss {
+        line["held_out_loss"] = loss.into();
+    }
     line.to_string()
 }
 

@@ -20,6 +20,9 @@ pub enum Error {
     TokenRange { data: String, index: usize, id: i128, vocabulary: usize },
     #[error("{data} has {tokens} tokens {purpose}, but one batch takes {needed}")]
     TooLittleData { data: String, purpose: &'static str, tokens: usize, needed: usize },
+    /// For a [source of batches](crate::data::Batches) to report its own faults with.
+    #[error("the data cannot be used: {0}")]
+    Data(String),
     #[error("{0}")]
     Setting(String),
     #[error(transparent)]
@@ -30,8 +33,13 @@ pub enum Error {
         "step {step} has loss {loss} and gradient norm {grad_norm}, so the run stops and is not saved; try a lower learning rate"
     )]
     NotFinite { step: usize, loss: f32, grad_norm: f32 },
-    #[error("the run needs about {} MiB of memory, but {} MiB are available; try a smaller batch, microbatches or recomputation", needed >> 20, available >> 20)]
+    #[error("the run needs about {} MiB of memory, but {} MiB are available; try a smaller batch, microbatches, recomputation or freezing weights", needed >> 20, available >> 20)]
     OutOfMemory { needed: u64, available: u64 },
+}
+
+/// Refuses a setting with `problem` unless `holds`.
+pub(crate) fn require(holds: bool, problem: &str) -> Result<()> {
+    if holds { Ok(()) } else { Err(Error::Setting(problem.into())) }
 }
 
 impl From<meshloom_runtime::Error> for Error {

@@ -1,53 +1,80 @@
 //! What the names of a mesh's axes mean for training. Only the parameters and the batch are
-//! marked; the compiler decides the rest.
+//! annotated; the compiler decides the rest.
 
-use meshloom_mesh::{Mesh, suggest};
+use meshloom_mesh::{Axis, Mesh, suggest};
 use meshloom_sharding::{Entry, Spec};
-use meshloom_tensor::{Layout, Tensor};
+use meshloom_tensor::{Layout, Tensor, Tree};
 
-use crate::{Error, Recipe, Result};
+use crate::{Error, Model, Result, TrainOptions};
 
-const AXES: [&str; 5] = ["data", "fsdp", "tensor", "sequence", "stage"];
+/// The usual axes, from the one along which a step sends least to the one along which it sends most.
+const AXES: [&str; 5] = ["stage", "data", "fsdp", "sequence", "tensor"];
 
-/// `usual`, or nothing under auto-sharding, with the recipe's own rules on top.
-pub(crate) fn of_parameters(recipe: &Recipe, mesh: &Mesh, usual: Layout) -> Result<Layout> {
-    let ruled =
-        recipe.rules.iter().flat_map(|(_, spec)| spec.entries()).flat_map(|entry| match entry {
-            Entry::Axes(names) => &names[..],
-            Entry::Open => &[],
-        });
-    let ruled: Vec<_> = ruled.filter_map(|name| mesh.find_axis(name).ok()).collect();
-    for (index, (name, size)) in mesh.shape().axes().iter().enumerate() {
-        if *size > 1
-            && !recipe.compiler.auto
-            && !AXES.contains(&name.as_str())
-            && !ruled.contains(&index)
-        {
-            let (known, hint) = (AXES.join(", "), suggest(name, AXES));
-            return Err(Error::Setting(format!(
-                "nothing would use the mesh axis `{name}`: call it one of {known}, name it in a rule, or use auto-sharding{hint}"
-            )));
-        }
-    }
-    let base = if recipe.compiler.auto { Layout::auto() } else { usual };
-    Ok(recipe.rules.iter().fold(base, |layout, (pattern, spec)| layout.rule(pattern, spec.clone())))
+/// Ranks an axis by how much a step sends along it, for
+/// [`Target::arrange`](meshloom_mesh::Target::arrange). Unknown axes rank lowest.
+pub fn axis_traffic(name: &str) -> f64 {
+    AXES.iter().position(|&axis| axis == name).map_or(0.0, |rank| rank as f64)
 }
 
-/// Splits the rows over `data` and `fsdp`, and their tokens over `sequence`.
-pub(crate) fn mark_rows(recipe: &Recipe, mesh: &Mesh, rows: &Tensor) -> Tensor {
-    if recipe.compiler.auto {
-        return rows.clone();
+/// Splits the first dimension of each tensor over `data` and `fsdp`, and the second over `sequence`.
+pub(crate) fn shard_batch<B: Tree>(batch: &B, mesh: &Mesh) -> B {
+    batch.map(|tensor| {
+        let entries = (0..tensor.rank()).map(|dim| {
+            let axes: &[&str] = match dim {
+                0 => &["data", "fsdp"],
+                1 => &["sequence"],
+                _ => &[],
+            };
+            let present = axes.iter().filter(|name| mesh.find_axis(name).is_ok());
+            Entry::Axes(present.map(|&name| name.into()).collect())
+        });
+        tensor.mark_sharding(mesh, Spec::new(entries))
+    })
+}
+
+/// `model` in its own layout, or in none under auto-sharding, with the options' rules on top.
+pub(crate) fn shard_model<M: Model>(model: &M, options: &TrainOptions, mesh: &Mesh) -> Result<M> {
+    let is_auto = options.compiler.auto;
+    let mut layout = if is_auto { Layout::auto() } else { model.layout(mesh).restricted_to(mesh) };
+    for (pattern, spec) in &options.rules {
+        layout = layout.rule(pattern, spec.clone());
     }
-    let entry = |dim| {
-        let wanted: &[&str] =
-            [&["data", "fsdp"][..], &["sequence"]].get(dim).copied().unwrap_or_default();
-        Entry::Axes(
-            wanted
-                .iter()
-                .filter(|name| mesh.find_axis(name).is_ok())
-                .map(|&name| name.into())
-                .collect(),
-        )
-    };
-    rows.mark_sharding(mesh, Spec::new((0..rows.rank()).map(entry)))
+    let model = model.shard(mesh, &layout)?;
+    // A weight that ops compute has no placement until then, and the optimizer's state follows it.
+    model.eval()?;
+    if !is_auto {
+        check_axes_are_used(&model, options, mesh)?;
+    }
+    Ok(model)
+}
+
+/// The axis of the pipeline's stages, if there is one.
+pub(crate) fn stage_axis(options: &TrainOptions, mesh: &Mesh) -> Option<String> {
+    let usual = mesh.find_axis("stage").is_ok().then(|| "stage".into());
+    options.compiler.pipeline.axis.clone().or(usual)
+}
+
+/// Refuses an axis whose devices would all do the same work. Its name is most likely misspelt.
+fn check_axes_are_used(model: &impl Tree, options: &TrainOptions, mesh: &Mesh) -> Result<()> {
+    let stage_axis = stage_axis(options, mesh);
+    for (index, (name, size)) in mesh.shape().axes().iter().enumerate() {
+        let is_used = matches!(name.as_str(), "data" | "fsdp" | "sequence")
+            || stage_axis.as_ref() == Some(name)
+            || model.tensors().into_iter().any(|tensor| is_split(tensor, mesh, mesh.axis(index)));
+        if *size == 1 || is_used {
+            continue;
+        }
+        let others: Vec<_> = AXES.into_iter().filter(|axis| axis != name).collect();
+        return Err(Error::Setting(format!(
+            "nothing would use the mesh axis `{name}`: call it one of {}, name it in a rule, or use auto-sharding{}",
+            others.join(", "),
+            suggest(name, &others)
+        )));
+    }
+    Ok(())
+}
+
+fn is_split(tensor: &Tensor, mesh: &Mesh, axis: Axis) -> bool {
+    let sharding = tensor.placement().and_then(|placement| placement.on(mesh));
+    sharding.is_some_and(|sharding| sharding.dims.iter().any(|axes| axes.overlaps(axis)))
 }

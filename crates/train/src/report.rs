@@ -1,5 +1,29 @@
 //! What a run tells of itself.
 
+use std::collections::BTreeMap;
+
+/// The means of a model's [`Loss`](crate::Loss) over some rows.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Scores {
+    /// The mean loss.
+    pub loss: f32,
+    /// The mean of each [metric](crate::Loss::metric), by its name.
+    pub metrics: BTreeMap<String, f32>,
+}
+
+/// What [`Trainer::run`](crate::Trainer::run) ends with.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Trained<M> {
+    /// The model after the last step.
+    pub model: M,
+    /// It is false if a signal stopped the run early.
+    pub is_complete: bool,
+    /// The run's times and memory.
+    pub summary: Summary,
+}
+
 /// One training step.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]

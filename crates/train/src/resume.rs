@@ -1,31 +1,15 @@
 //! A run's checkpoints: what they remember beside the tensors, and going on from one.
 
-use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use meshloom_checkpoint::{Checkpoint, Checkpoints, Error as CheckpointError, Notes};
-use meshloom_models::Config;
+use meshloom_checkpoint::{Checkpoint, Checkpoints, Error as CheckpointError};
 use meshloom_runtime::Runtime;
 use meshloom_tensor::Tree;
 
 use crate::settings::{ChangedSetting, Settings};
-use crate::{Recipe, Result};
+use crate::{Result, TrainOptions};
 
 const ROWS: &str = "rows read";
-const OPTIMIZER: &str = "optimizer";
-/// The start of the notes that hold the model's `config.json`.
-const CONFIG: &str = "config.";
-
-/// Settings of `config.json` that may change without changing the model.
-const INCIDENTAL: [&str; 7] = [
-    "_name_or_path",
-    "architectures",
-    "dtype",
-    "torch_dtype",
-    "transformers_version",
-    "use_cache",
-    "task_specific_params",
-];
 
 /// The checkpoint from which a run goes on.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -50,8 +34,6 @@ pub(crate) struct Progress {
 /// Saves a run's state, and resumes it. All processes make the same calls, and fail together.
 pub(crate) struct Saver {
     checkpoints: Checkpoints,
-    /// What must be the same for a run to go on.
-    identity: Notes,
     settings: Settings,
     /// The checkpoint that was loaded, until its settings are compared.
     loaded: Option<Checkpoint>,
@@ -60,48 +42,38 @@ pub(crate) struct Saver {
 }
 
 impl Saver {
-    pub(crate) fn new(folder: &Path, recipe: &Recipe, config: Option<&Config>) -> Self {
-        let mut identity = Notes::from([
-            ("seq".into(), recipe.seq.to_string()),
-            ("order".into(), format!("{:?}", recipe.order)),
-            ("seed".into(), recipe.seed.to_string()),
-            (OPTIMIZER.into(), format!("{:?}", recipe.optimizer)),
-        ]);
-        for (key, value) in config.into_iter().flat_map(Config::entries) {
-            if !INCIDENTAL.contains(&key) {
-                identity.insert(format!("{CONFIG}{key}"), value);
-            }
-        }
-        Self {
-            checkpoints: Checkpoints::new(folder).keep_last(recipe.keep_last).only_finite(),
-            identity,
-            settings: Settings::default(),
-            loaded: None,
-            saved_step: Some(0),
-        }
+    /// There is none for a run without a checkpoint folder.
+    pub(crate) fn new(options: &TrainOptions, settings: Settings) -> Option<Self> {
+        let folder = options.checkpoint_dir.as_ref()?;
+        let checkpoints = Checkpoints::new(folder).keep_last(options.keep_last).only_finite();
+        Some(Self { checkpoints, settings, loaded: None, saved_step: Some(0) })
     }
 
-    /// Locks the folder. Then loads the newest checkpoint into `state` if the recipe resumes, and
+    /// Locks the folder. Then loads the newest checkpoint into `state` if the run resumes, and
     /// otherwise makes sure that the folder holds no other run.
-    pub(crate) fn start(&mut self, recipe: &Recipe, state: &mut impl Tree) -> Result<Progress> {
-        let Err(refusal) = self.checkpoints.lock() else { return self.load(recipe, state) };
+    pub(crate) fn start(
+        &mut self,
+        options: &TrainOptions,
+        state: &mut impl Tree,
+    ) -> Result<Progress> {
+        let Err(refusal) = self.checkpoints.lock() else { return self.load(options, state) };
         // A run that is complete saves nothing, so it can be exported from a read-only folder.
         let is_read_only = matches!(refusal, CheckpointError::Unwritable { .. });
         let verdicts = Runtime::current()?.exchange("failing to lock", is_read_only.into())?;
         let has_checkpoints = self.checkpoints.steps().is_ok_and(|steps| !steps.is_empty());
-        if verdicts.contains(&1) && recipe.resume && has_checkpoints {
-            let progress = self.load(recipe, state)?;
-            if progress.steps >= recipe.steps {
+        if verdicts.contains(&1) && options.resume && has_checkpoints {
+            let progress = self.load(options, state)?;
+            if progress.steps >= options.steps {
                 return Ok(progress);
             }
         }
         Err(refusal.into())
     }
 
-    /// Takes the settings that each checkpoint is to remember. If the run resumes, it compares them
-    /// with the saved ones, and warns of each change that affects training.
-    pub(crate) fn remember(&mut self, settings: Settings) -> Result<Option<Resumed>> {
-        self.settings = settings;
+    /// Completes the settings with the fingerprint of the `data`. If the run resumes, it compares
+    /// them with the saved ones, and warns of each change that affects training.
+    pub(crate) fn compare_settings(&mut self, data: String) -> Result<Option<Resumed>> {
+        self.settings.training("--data", data);
         let Some(checkpoint) = self.loaded.take() else { return Ok(None) };
         let changes = self.settings.changes_from(checkpoint.notes());
         if Runtime::current()?.client().process() == 0 {
@@ -125,7 +97,6 @@ impl Saver {
             return Ok(());
         }
         let mut notes = self.settings.notes();
-        notes.extend(self.identity.clone());
         notes.insert(ROWS.into(), progress.rows.to_string());
         self.checkpoints.save(progress.steps as u64, state, notes)?;
         self.saved_step = Some(progress.steps);
@@ -153,9 +124,9 @@ impl Saver {
         Ok(outcome?)
     }
 
-    fn load(&mut self, recipe: &Recipe, state: &mut impl Tree) -> Result<Progress> {
-        let folder = recipe.checkpoint_dir.clone().unwrap_or_default();
-        if !recipe.resume {
+    fn load(&mut self, options: &TrainOptions, state: &mut impl Tree) -> Result<Progress> {
+        let folder = options.checkpoint_dir.clone().unwrap_or_default();
+        if !options.resume {
             let Some(newest) = self.checkpoints.steps()?.pop() else {
                 return Ok(Progress::default());
             };
@@ -174,7 +145,7 @@ impl Saver {
             let cause = "no training run saved it".into();
             return Err(CheckpointError::Read { path, cause }.into());
         };
-        let mut differences = self.identity_changes(checkpoint.notes());
+        let mut differences = self.settings.conflicts_with(checkpoint.notes());
         differences.extend(checkpoint.differences(state));
         if !differences.is_empty() {
             return Err(CheckpointError::Mismatch { path, differences }.into());
@@ -184,25 +155,5 @@ impl Saver {
         self.saved_step = Some(steps);
         self.loaded = Some(checkpoint);
         Ok(Progress { steps, rows })
-    }
-
-    /// How the run that left `saved` differs in what must stay the same.
-    fn identity_changes(&self, saved: &Notes) -> Vec<String> {
-        let saved_config = saved.keys().filter(|key| key.starts_with(CONFIG));
-        let keys: BTreeSet<_> = self.identity.keys().chain(saved_config).collect();
-        let mut changes = Vec::new();
-        for key in keys {
-            // Release 0.1.0 does not note the optimizer. Its tensors tell all the same.
-            if key == OPTIMIZER && !saved.contains_key(key) {
-                continue;
-            }
-            let was = saved.get(key).map_or("null", String::as_str);
-            let is = self.identity.get(key).map_or("null", String::as_str);
-            if was != is {
-                let dashes = if key.starts_with(CONFIG) { "" } else { "--" };
-                changes.push(format!("`{dashes}{key}` was {was}, and is now {is}"));
-            }
-        }
-        changes
     }
 }

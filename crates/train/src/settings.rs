@@ -1,18 +1,22 @@
 //! The settings that a checkpoint remembers, and how those of a resumed run differ from them.
 
+use std::collections::BTreeSet;
 use std::fmt::{self, Display};
-use std::path::Path;
 
 use meshloom_checkpoint::Notes;
 use meshloom_mesh::Mesh;
 
-use crate::{ModelSource, Recipe};
+use crate::TrainOptions;
+
+const OPTIMIZER: &str = "optimizer";
+/// The start of the notes that hold the model's settings.
+const MODEL_PREFIX: &str = "config.";
 
 /// A setting that differs between a saved run and the one that resumes it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ChangedSetting {
-    /// Its flag in `meshloom train`, such as `--lr`.
+    /// Its flag in `meshloom train`, such as `--lr`, or its name if it has no flag.
     pub flag: &'static str,
     /// Its value in the saved run.
     pub was: String,
@@ -28,9 +32,14 @@ impl Display for ChangedSetting {
     }
 }
 
-/// The settings that may change when a run resumes. Each is a note under the name of its flag.
+/// What a checkpoint remembers of its run, as notes.
 #[derive(Default)]
-pub(crate) struct Settings(Vec<Setting>);
+pub(crate) struct Settings {
+    /// What must stay the same for a run to resume.
+    fixed: Notes,
+    /// What may change. Each is noted under the name of its flag.
+    changeable: Vec<Setting>,
+}
 
 struct Setting {
     flag: &'static str,
@@ -39,95 +48,89 @@ struct Setting {
 }
 
 impl Settings {
-    /// `data` stands for the contents of the data, wherever they are kept.
-    pub(crate) fn new(recipe: &Recipe, mesh: &Mesh, data: &str) -> Self {
+    pub(crate) fn add_options(&mut self, options: &TrainOptions, mesh: &Mesh) {
         // Every field is named, so that a new one does not build until it has its place here.
-        let Recipe {
-            model,
-            from_scratch,
+        let TrainOptions {
             batch,
             steps,
+            seed,
+            optimizer,
             rate,
             warmup,
             cosine,
             weight_decay,
+            groups,
             clip,
-            dropout,
             dtype,
             rules,
             zero1,
             compiler,
-            held_out,
             eval_every,
             eval_batches,
             save_every,
             keep_last,
-            export,
-            // The data is compared by its contents.
-            data: _,
-            // A change in these is refused.
-            order: _,
-            seq: _,
-            seed: _,
-            optimizer: _,
+            model_settings,
             // These only say where the saved run is.
             checkpoint_dir: _,
             resume: _,
-        } = recipe;
+        } = options;
 
-        let mut settings = Self::default();
-        settings.training("--model", model_name(model));
-        settings.training("--data", data);
-        settings.training("--batch", batch);
-        settings.training("--lr", rate);
-        settings.training("--lr-schedule", if *cosine { "cosine" } else { "constant" });
-        settings.training("--warmup", warmup);
-        settings.training("--weight-decay", weight_decay);
-        settings.training("--clip", clip);
-        settings.training("--dropout", or_unset(*dropout));
-        settings.training("--dtype", dtype);
-        settings.training("--held-out", held_out);
+        self.fixed("seed", seed);
+        self.fixed(OPTIMIZER, format!("{optimizer:?}"));
+        for (key, value) in model_settings {
+            self.fixed(&format!("{MODEL_PREFIX}{key}"), value);
+        }
+
+        self.training("--batch", batch);
+        self.training("--lr", rate);
+        self.training("--lr-schedule", if *cosine { "cosine" } else { "constant" });
+        self.training("--warmup", warmup);
+        self.training("--weight-decay", weight_decay);
+        self.training("parameter groups", listed(groups.iter().map(|group| format!("{group:?}"))));
+        self.training("--clip", clip);
+        self.training("--dtype", dtype);
         if *cosine {
             // The cosine ends at the last step.
-            settings.training("--steps", steps);
+            self.training("--steps", steps);
         } else {
-            settings.other("--steps", steps);
+            self.other("--steps", steps);
         }
 
         let rules = rules.iter().map(|(pattern, spec)| format!("{pattern}={spec}"));
-        settings.other("--from-scratch", from_scratch);
-        settings.other("--mesh", mesh.shape());
-        settings.other("--shard", listed(rules));
-        settings.other("--zero1", zero1);
-        settings.other("--remat", compiler.remat);
-        settings.other("--auto", compiler.auto);
-        settings.other("--microbatches", compiler.pipeline.microbatches);
-        settings.other("--schedule", compiler.pipeline.schedule.name());
-        settings.other("--cut", listed(compiler.pipeline.cuts.iter().cloned()));
-        settings.other("--memory-limit", or_unset(compiler.memory_limit));
-        settings.other("--traffic-budget", or_unset(compiler.traffic_budget));
-        settings.other("--no-full-gathers", compiler.forbid_full_gathers);
-        settings.other("--eval-every", eval_every);
-        settings.other("--eval-batches", eval_batches);
-        settings.other("--save-every", save_every);
-        settings.other("--keep-last", keep_last);
-        settings.other("--export", or_unset(export.as_deref().map(Path::display)));
-        settings
+        self.other("--mesh", mesh.shape());
+        self.other("--shard", listed(rules));
+        self.other("--zero1", zero1);
+        self.other("--remat", compiler.remat);
+        self.other("--auto", compiler.auto);
+        self.other("--microbatches", compiler.pipeline.microbatches);
+        self.other("--schedule", compiler.pipeline.schedule.name());
+        self.other("--cut", listed(compiler.pipeline.cuts.iter().cloned()));
+        self.other("--memory-limit", or_unset(compiler.memory_limit));
+        self.other("--traffic-budget", or_unset(compiler.traffic_budget));
+        self.other("--no-full-gathers", compiler.forbid_full_gathers);
+        self.other("--eval-every", eval_every);
+        self.other("--eval-batches", eval_batches);
+        self.other("--save-every", save_every);
+        self.other("--keep-last", keep_last);
     }
 
     pub(crate) fn notes(&self) -> Notes {
-        self.0.iter().map(|setting| (setting.flag.into(), setting.value.clone())).collect()
+        let mut notes = self.fixed.clone();
+        for setting in &self.changeable {
+            notes.insert(setting.flag.into(), setting.value.clone());
+        }
+        notes
     }
 
-    /// Whether `notes` hold any of these settings. Those of release 0.1.0 do not.
+    /// Whether `notes` hold any of the changeable settings. Those of release 0.1.0 do not.
     pub(crate) fn are_in(&self, notes: &Notes) -> bool {
-        self.0.iter().any(|setting| notes.contains_key(setting.flag))
+        self.changeable.iter().any(|setting| notes.contains_key(setting.flag))
     }
 
     /// The settings that have another value in `notes`.
     pub(crate) fn changes_from(&self, notes: &Notes) -> Vec<ChangedSetting> {
         let mut changes = Vec::new();
-        for Setting { flag, value, affects_training } in &self.0 {
+        for Setting { flag, value, affects_training } in &self.changeable {
             if let Some(saved) = notes.get(*flag).filter(|saved| *saved != value) {
                 changes.push(ChangedSetting {
                     flag,
@@ -137,31 +140,47 @@ impl Settings {
                 });
             }
         }
+        changes.sort_by_key(|change| change.flag);
         changes
     }
 
-    fn training(&mut self, flag: &'static str, value: impl Display) {
-        self.0.push(Setting { flag, value: value.to_string(), affects_training: true });
+    /// How the run that left `saved` differs in what must stay the same.
+    pub(crate) fn conflicts_with(&self, saved: &Notes) -> Vec<String> {
+        let saved_model = saved.keys().filter(|key| key.starts_with(MODEL_PREFIX));
+        let keys: BTreeSet<_> = self.fixed.keys().chain(saved_model).collect();
+        let mut conflicts = Vec::new();
+        for key in keys {
+            // Release 0.1.0 does not note the optimizer. Its tensors tell all the same.
+            if key == OPTIMIZER && !saved.contains_key(key) {
+                continue;
+            }
+            let was = saved.get(key).map_or("null", String::as_str);
+            let is = self.fixed.get(key).map_or("null", String::as_str);
+            if was != is {
+                let dashes = if key.starts_with(MODEL_PREFIX) { "" } else { "--" };
+                conflicts.push(format!("`{dashes}{key}` was {was}, and is now {is}"));
+            }
+        }
+        conflicts
     }
 
-    fn other(&mut self, flag: &'static str, value: impl Display) {
-        self.0.push(Setting { flag, value: value.to_string(), affects_training: false });
+    /// Adds a setting that a resumed run must keep.
+    pub(crate) fn fixed(&mut self, name: &str, value: impl Display) {
+        self.fixed.insert(name.into(), value.to_string());
+    }
+
+    /// Adds a setting that changes the trained weights.
+    pub(crate) fn training(&mut self, flag: &'static str, value: impl Display) {
+        self.changeable.push(Setting { flag, value: value.to_string(), affects_training: true });
+    }
+
+    /// Adds a setting that changes only how the run goes about its work.
+    pub(crate) fn other(&mut self, flag: &'static str, value: impl Display) {
+        self.changeable.push(Setting { flag, value: value.to_string(), affects_training: false });
     }
 }
 
-fn model_name(model: &ModelSource) -> String {
-    match model {
-        ModelSource::BuiltIn => "the built-in model".into(),
-        ModelSource::StackedLinear { .. } => "stacked-linear".into(),
-        // A folder has one name here, however it is spelled. An id is no path.
-        ModelSource::HuggingFace(name) => match Path::new(name).canonicalize() {
-            Ok(folder) => folder.display().to_string(),
-            Err(_) => name.clone(),
-        },
-    }
-}
-
-fn or_unset(value: Option<impl Display>) -> String {
+pub(crate) fn or_unset(value: Option<impl Display>) -> String {
     value.map_or("not set".into(), |value| value.to_string())
 }
 

@@ -1,180 +1,170 @@
-//! The training step: forward, backward and update as one function.
+//! The training step: forward, backward and update as one function. And the evaluation of a batch.
+
+use std::collections::BTreeMap;
 
 use meshloom_capture::{CaptureOptions, Compiled, CompiledMut, compile, compile_mut};
-use meshloom_ir::DType;
 use meshloom_mesh::Mesh;
-use meshloom_models::{Config, LanguageModel, Repo, StackedLinear};
 use meshloom_nn::{AdamW, Pass, Sgd, clip_by_norm, global_norm};
 use meshloom_runtime::Computation;
-use meshloom_tensor::{Key, Rng, Tensor, Tree, forward_batched, value_and_grad_batched};
+use meshloom_tensor::{Key, Tensor, Tree, forward_batched, value_and_grad_batched_with};
 
-use crate::feed::Feed;
-use crate::{Error, ModelSource, OptimizerKind, Recipe, Result, builtin, layout};
+use crate::model::Sums;
+use crate::{Error, Model, OptimizerKind, Result, TrainOptions, layout};
 
-const DROPOUT_KEYS: [&str; 4] = ["embd_pdrop", "attn_pdrop", "resid_pdrop", "attention_dropout"];
-
-/// The step that `recipe` would run on `mesh`, captured and not compiled.
-///
-/// It needs only the model's `config.json`, allocates no tensor, and works on devices that do not
-/// exist. The parameters are the inputs whose names start with `state.model.`.
-pub fn capture_step(recipe: &Recipe, mesh: &Mesh) -> Result<Computation> {
-    recipe.check()?;
-    let (model, _) = Model::new(&Recipe { from_scratch: true, ..recipe.clone() })?;
-    let batch = Feed::placeholder(recipe, mesh, &model)?.training_batch(0);
-    let state = State::new(recipe, mesh, &model)?;
-    Ok(training_step(recipe, mesh)
-        .computation(&state, &Input { batch, rate: Tensor::scalar(0f32) })?)
-}
-
-#[derive(Clone, Tree)]
-pub(crate) enum Model {
-    Language(Box<LanguageModel>),
-    Stacked(StackedLinear),
-}
-
-/// Where a language model came from.
-pub(crate) struct Provenance {
-    pub(crate) config: Config,
-    pub(crate) repo: Option<Repo>,
+impl TrainOptions {
+    /// The step that a trainer would run on `mesh`, captured and not compiled, to make a plan of.
+    ///
+    /// Only the types of `batch` matter. No weight is read or allocated, and the devices need not
+    /// exist. The parameters are the inputs whose names start with `state.model.`.
+    pub fn capture_step<M: Model>(
+        &self,
+        model: &M,
+        batch: &M::Batch,
+        mesh: &Mesh,
+    ) -> Result<Computation> {
+        self.check()?;
+        check_rows(batch, self.batch)?;
+        let state = State::new(model, self, mesh)?;
+        let batch =
+            if self.compiler.auto { batch.clone() } else { layout::shard_batch(batch, mesh) };
+        let input = StepInput { batch, rate: Tensor::scalar(0f32) };
+        Ok(training_step(self, mesh).computation(&state, &input)?)
+    }
 }
 
 /// All that a step changes, and so all that a checkpoint holds.
 #[derive(Clone, Tree)]
-pub(crate) struct State {
-    pub(crate) model: Model,
-    optimizer: Optimizer,
+pub(crate) struct State<M> {
+    pub(crate) model: M,
+    pub(crate) optimizer: Optimizer<M>,
     key: Key,
 }
 
 #[derive(Clone, Tree)]
-enum Optimizer {
-    AdamW(AdamW<Model>),
-    Sgd(Sgd<Model>),
+pub(crate) enum Optimizer<M> {
+    AdamW(AdamW<M>),
+    Sgd(Sgd<M>),
 }
 
 #[derive(Clone, Tree)]
-pub(crate) struct Batch {
-    pub(crate) inputs: Tensor,
-    pub(crate) targets: Tensor,
-}
-
-#[derive(Clone, Tree)]
-pub(crate) struct Input {
-    pub(crate) batch: Batch,
+pub(crate) struct StepInput<B> {
+    pub(crate) batch: B,
     pub(crate) rate: Tensor,
 }
 
-/// Gives the loss before the update, and the gradients' norm before clipping.
-pub(crate) type Step = CompiledMut<State, Input, (Tensor, Tensor)>;
-/// Gives the losses of a batch's tokens.
-pub(crate) type Evaluation = Compiled<(Model, Batch), Tensor>;
+#[derive(Clone, Tree)]
+pub(crate) struct StepOutput {
+    /// The mean loss before the update.
+    pub(crate) loss: Tensor,
+    /// Before clipping.
+    pub(crate) grad_norm: Tensor,
+    /// The mean of each.
+    pub(crate) metrics: BTreeMap<String, Tensor>,
+}
 
-pub(crate) fn training_step(recipe: &Recipe, mesh: &Mesh) -> Step {
-    let Recipe { dtype, clip, .. } = *recipe;
-    let step = compile_mut(move |state: &mut State, input: &Input| {
+#[derive(Clone, Tree)]
+pub(crate) struct EvaluationInput<M, B> {
+    pub(crate) model: M,
+    pub(crate) batch: B,
+    /// The rows before this one have been counted with an earlier batch.
+    pub(crate) first_row: Tensor,
+}
+
+pub(crate) type TrainingStep<M> = CompiledMut<State<M>, StepInput<<M as Model>::Batch>, StepOutput>;
+pub(crate) type Evaluation<M> = Compiled<EvaluationInput<M, <M as Model>::Batch>, Sums>;
+
+pub(crate) fn training_step<M: Model>(options: &TrainOptions, mesh: &Mesh) -> TrainingStep<M> {
+    let TrainOptions { dtype, clip, .. } = *options;
+    let step = compile_mut(move |state: &mut State<M>, input: &StepInput<M::Batch>| {
         let key = state.key.split();
-        let (loss, mut gradients) =
-            value_and_grad_batched(&state.model, &input.batch, |model, batch| {
-                let (losses, counted) = model.losses(batch, &mut Pass::training(dtype, &key));
-                (losses.sum(..), counted.cast(DType::F32).sum(..))
+        let ((loss, sums), mut gradients) =
+            value_and_grad_batched_with(&state.model, &input.batch, |model, batch| {
+                let sums = model.loss(batch, &mut Pass::training(dtype, &key)).sums();
+                let loss = (sums.loss.clone(), sums.weight.clone());
+                // The weight comes back only if there are metrics to divide by it.
+                (loss, (!sums.metrics.is_empty()).then_some((sums.metrics, sums.weight)))
             });
-        let norm = global_norm(&gradients);
+        let metrics = match sums {
+            Some((metrics, weight)) => metrics.map(|sum| sum / &weight),
+            None => BTreeMap::new(),
+        };
+        let grad_norm = global_norm(&gradients);
         if clip > 0.0 {
-            gradients = clip_by_norm(&gradients, &norm, clip);
+            gradients = clip_by_norm(&gradients, &grad_norm, clip);
         }
         state.optimizer.update(&mut state.model, &gradients, &input.rate);
-        (loss, norm)
+        StepOutput { loss, grad_norm, metrics }
     });
-    step.with(options(recipe, mesh))
+    step.with(capture_options(options, mesh))
 }
 
-pub(crate) fn evaluation(recipe: &Recipe, mesh: &Mesh) -> Evaluation {
-    let dtype = recipe.dtype;
-    let losses =
-        move |model: &Model, batch: &Batch| model.losses(batch, &mut Pass::inference(dtype)).0;
-    compile(move |(model, batch): &(Model, Batch)| forward_batched(model, batch, losses).mean(..))
-        .with(options(recipe, mesh))
+pub(crate) fn evaluation<M: Model>(options: &TrainOptions, mesh: &Mesh) -> Evaluation<M> {
+    let dtype = options.dtype;
+    let evaluation = compile(move |input: &EvaluationInput<M, M::Batch>| {
+        let loss = forward_batched(&input.model, &input.batch, |model, batch| {
+            model.loss(batch, &mut Pass::inference(dtype))
+        });
+        loss.skip_rows(&input.first_row).sums()
+    });
+    evaluation.with(capture_options(options, mesh))
 }
 
-fn options(recipe: &Recipe, mesh: &Mesh) -> CaptureOptions {
-    let mut compiler = recipe.compiler.clone();
-    compiler.pipeline.axis =
-        compiler.pipeline.axis.or(mesh.find_axis("stage").ok().map(|_| "stage".into()));
+/// Refuses a batch with a tensor whose first dimension is not the `rows` that were asked for.
+pub(crate) fn check_rows(batch: &impl Tree, rows: usize) -> Result<()> {
+    for (path, tensor) in batch.named_tensors() {
+        tensor.check()?;
+        if tensor.shape().first() != Some(&rows) {
+            return Err(Error::Data(format!(
+                "each tensor of a batch must start with its {rows} rows, but `{path}` is {}",
+                tensor.ty()
+            )));
+        }
+    }
+    Ok(())
+}
+
+fn capture_options(options: &TrainOptions, mesh: &Mesh) -> CaptureOptions {
+    let mut compiler = options.compiler.clone();
+    compiler.pipeline.axis = layout::stage_axis(options, mesh);
     CaptureOptions::new().full_graph().mesh(mesh).compiler(compiler)
 }
 
-impl Model {
-    pub(crate) fn new(recipe: &Recipe) -> Result<(Self, Option<Provenance>)> {
-        let (config, repo) = match &recipe.model {
-            ModelSource::StackedLinear { width } => {
-                return Ok((Self::Stacked(StackedLinear::new(*width)), None));
+impl<M: Model> State<M> {
+    pub(crate) fn new(model: &M, options: &TrainOptions, mesh: &Mesh) -> Result<Self> {
+        let model = layout::shard_model(model, options, mesh)?;
+        let mut optimizer = Optimizer::new(&model, options);
+        if options.zero1 {
+            if mesh.find_axis("data").is_err() {
+                let problem = format!("ZeRO-1 splits over the axis `data`, which `{mesh}` lacks");
+                return Err(Error::Setting(problem));
             }
-            ModelSource::BuiltIn => {
-                (Config::parse(builtin::CONFIG, "the built-in model".as_ref())?, None)
-            }
-            ModelSource::HuggingFace(name) => {
-                Repo::open(name).and_then(|repo| Ok((repo.config()?, Some(repo))))?
-            }
-        };
-        let mut adjusted = config.clone();
-        recipe
-            .dropout
-            .iter()
-            .for_each(|&rate| DROPOUT_KEYS.iter().for_each(|key| adjusted.set(key, rate)));
-        let mut model = LanguageModel::new(&adjusted, &mut Rng::new(recipe.seed))?;
-        model.check_length(recipe.seq)?;
-        if let Some(repo) = repo.as_ref().filter(|_| !recipe.from_scratch) {
-            model = model.with_weights(repo)?;
+            optimizer = match optimizer {
+                Optimizer::AdamW(adam) => Optimizer::AdamW(adam.zero1(mesh, "data")),
+                Optimizer::Sgd(sgd) => Optimizer::Sgd(sgd.zero1(mesh, "data")),
+            };
         }
-        Ok((Self::Language(model.into()), Some(Provenance { config, repo })))
-    }
-
-    /// The loss of each token, and which tokens count.
-    fn losses(&self, batch: &Batch, pass: &mut Pass) -> (Tensor, Tensor) {
-        match self {
-            Self::Language(model) => {
-                let logits = model.head(&model.hidden(&batch.inputs, pass));
-                (logits.cross_entropy(&batch.targets), batch.targets.ge(0))
-            }
-            Self::Stacked(model) => {
-                let outputs = model.forward(&batch.inputs.cast(pass.dtype())).cast(DType::F32);
-                let losses = (outputs - &batch.targets).square().mean(-1);
-                (losses.clone(), losses.ge(0))
-            }
-        }
+        Ok(Self { model, optimizer, key: Key::new(options.seed) })
     }
 }
 
-impl State {
-    pub(crate) fn new(recipe: &Recipe, mesh: &Mesh, model: &Model) -> Result<Self> {
-        let usual = match model {
-            Model::Language(model) => model.layout(mesh),
-            Model::Stacked(model) => model.layout(mesh),
-        };
-        let model = model.shard(mesh, &layout::of_parameters(recipe, mesh, usual)?)?;
-        if recipe.zero1 && mesh.find_axis("data").is_err() {
-            return Err(Error::Setting(format!(
-                "ZeRO-1 splits over the axis `data`, which `{mesh}` lacks"
-            )));
-        }
-        let optimizer = match recipe.optimizer {
+impl<M: Tree> Optimizer<M> {
+    fn new(model: &M, options: &TrainOptions) -> Self {
+        let groups = options.groups.iter().cloned();
+        match options.optimizer {
             OptimizerKind::AdamW => {
-                let mut adam = AdamW::new(&model, recipe.rate);
-                adam.weight_decay = recipe.weight_decay;
-                Optimizer::AdamW(if recipe.zero1 { adam.zero1(mesh, "data") } else { adam })
+                let mut adam = groups.fold(AdamW::new(model, options.rate), AdamW::group);
+                adam.weight_decay = options.weight_decay;
+                Self::AdamW(adam)
             }
             OptimizerKind::Sgd => {
-                let mut sgd = Sgd::for_model(&model, recipe.rate);
-                sgd.weight_decay = recipe.weight_decay;
-                Optimizer::Sgd(sgd)
+                let mut sgd = groups.fold(Sgd::for_model(model, options.rate), Sgd::group);
+                sgd.weight_decay = options.weight_decay;
+                Self::Sgd(sgd)
             }
-        };
-        Ok(Self { model, optimizer, key: Key::new(recipe.seed) })
+        }
     }
-}
 
-impl Optimizer {
-    fn update(&mut self, model: &mut Model, gradients: &Model, rate: &Tensor) {
+    fn update(&mut self, model: &mut M, gradients: &M, rate: &Tensor) {
         match self {
             Self::AdamW(adam) => {
                 adam.rate = rate.clone();

@@ -1,103 +1,144 @@
 //! The training loop, one step at a time.
 
+use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::time::Instant;
 
 use meshloom_mesh::Mesh;
-use meshloom_models::Export;
 use meshloom_runtime::Runtime;
 use meshloom_sharding::Placement;
-use meshloom_tensor::{Tensor, Tree};
+use meshloom_tensor::{Tensor, Tree, frontend};
 
+use crate::data::Batches;
+use crate::error::require;
 use crate::feed::Feed;
 use crate::report::median;
 use crate::resume::{Progress, Resumed, Saver};
 use crate::settings::Settings;
-use crate::step::{Evaluation, Input, Model, State, Step, evaluation, training_step};
-use crate::{Error, Recipe, Result, StepReport, Summary, memory};
+use crate::step::{
+    Evaluation, EvaluationInput, State, StepInput, TrainingStep, evaluation, training_step,
+};
+use crate::{
+    Error, MemoryUse, Model, RecipeModel, Result, Scores, StepReport, StopSignals, Summary,
+    TrainOptions, Trained, memory,
+};
 
-/// A training run on the current runtime. Call [`step`](Self::step) until it gives `None` or you
-/// want to stop, and then [`finish`](Self::finish). All processes must make the same calls.
-pub struct Trainer {
-    recipe: Recipe,
+/// The most threads that load weights. More would only compete for the disk.
+const LOADING_THREADS: usize = 8;
+
+type ExportFn<M> = Box<dyn Fn(&M) -> Result<()> + Send + Sync>;
+
+/// A training run on the current runtime, of [your model](Self::with_model) or of a
+/// [recipe's](Self::new).
+///
+/// Either [`run`](Self::run) it, or call [`step`](Self::step) until that gives `None` or you want
+/// to stop, and then [`finish`](Self::finish). All processes must make the same calls.
+pub struct Trainer<M: Model = RecipeModel> {
+    options: TrainOptions,
     mesh: Mesh,
-    feed: Feed,
-    step: Step,
-    evaluation: Evaluation,
-    state: State,
+    feed: Feed<M::Batch>,
+    step: TrainingStep<M>,
+    evaluation: Evaluation<M>,
+    state: State<M>,
     progress: Progress,
     saver: Option<Saver>,
     resumed: Option<Resumed>,
-    export: Option<Export>,
+    export: Option<ExportFn<M>>,
+    training_scores: Option<Scores>,
+    held_out_scores: Option<Scores>,
     /// Set by a step whose numbers were not finite, after which the state is worthless.
-    ruined: Option<StepReport>,
+    diverged: Option<StepReport>,
     compile_seconds: f64,
-    seconds: Vec<f64>,
+    step_seconds: Vec<f64>,
 }
 
-impl Trainer {
-    /// Locks the folders that it will write to, reads the data, compiles the step, checks that it
-    /// fits, and only then loads the weights.
-    pub fn new(recipe: Recipe, mesh: &Mesh) -> Result<Self> {
-        recipe.check()?;
-        let (runtime, (model, origin)) = (Runtime::current()?, Model::new(&recipe)?);
-        let mut state = State::new(&recipe, mesh, &model)?;
+impl<M: Model> Trainer<M> {
+    /// Shards `model` over `mesh`, locks the checkpoint folder and resumes from it, compiles the
+    /// step, checks that it fits in memory, and only then loads the weights.
+    pub fn with_model(
+        model: M,
+        data: impl Batches<M::Batch> + 'static,
+        options: TrainOptions,
+        mesh: &Mesh,
+    ) -> Result<Self> {
+        Self::open(model, options, mesh, Settings::default(), || Ok(Box::new(data)))
+    }
+
+    /// Reading data can take long, so `open_data` is called only once the checkpoints are in order.
+    /// `settings` are what a checkpoint should remember beside the options.
+    pub(crate) fn open(
+        model: M,
+        options: TrainOptions,
+        mesh: &Mesh,
+        mut settings: Settings,
+        open_data: impl FnOnce() -> Result<Box<dyn Batches<M::Batch>>>,
+    ) -> Result<Self> {
+        options.check()?;
+        let runtime = Runtime::current()?;
+        let mut state = State::new(&model, &options, mesh)?;
         drop(model);
-        let config = origin.as_ref().map(|origin| &origin.config);
-        let mut saver =
-            recipe.checkpoint_dir.as_ref().map(|folder| Saver::new(folder, &recipe, config));
+
+        settings.add_options(&options, mesh);
+        let mut saver = Saver::new(&options, settings);
         let progress = match &mut saver {
-            Some(saver) => saver.start(&recipe, &mut state)?,
+            Some(saver) => saver.start(&options, &mut state)?,
             None => Progress::default(),
         };
-        let export = match (&recipe.export, &origin) {
-            (Some(folder), Some(origin)) => {
-                Some(Export::prepare(&origin.config, origin.repo.as_ref(), folder)?)
-            }
-            _ => None,
-        };
-        let feed = Feed::new(&recipe, mesh, &state.model, origin.as_ref())?;
+        let feed = Feed::new(open_data()?, &options, mesh);
+        let held_out_rows = feed.source.held_out_rows();
+        require(held_out_rows > 0 || options.eval_every == 0, "evaluating needs held-out rows")?;
         let resumed = match &mut saver {
-            Some(saver) => saver.remember(Settings::new(&recipe, mesh, &feed.fingerprint()))?,
+            Some(saver) => saver.compare_settings(feed.source.fingerprint()?)?,
             None => None,
         };
 
         // Each process reads its own rows, so nothing later would notice that they are another run's.
-        runtime.check_same("the settings", recipe.fingerprint().as_bytes())?;
+        let fingerprint = format!("{} {}", options.fingerprint(), held_out_rows > 0);
+        runtime.check_same("the settings", fingerprint.as_bytes())?;
         if runtime.processes() > 1 {
-            runtime.check_same(
-                "the first batch",
-                feed.training_batch(0).inputs.to_literal()?.bytes(),
-            )?;
+            runtime.check_same("the first batch", &feed.first_bytes(options.batch)?)?;
         }
 
-        let (step, start) = (training_step(&recipe, mesh), Instant::now());
-        let executable = step.prepare(
-            &state,
-            &Input { batch: feed.training_batch(0), rate: Tensor::scalar(0f32) },
-        )?;
+        let batch = feed.training_batch(0..options.batch)?;
+        let start = Instant::now();
+        let step = training_step(&options, mesh);
+        let executable = step.prepare(&state, &StepInput { batch, rate: Tensor::scalar(0f32) })?;
         let compile_seconds = start.elapsed().as_secs_f64();
-        let mesh = executable.as_ref().map_or(mesh, |executable| executable.mesh());
+        let mut mesh = mesh.clone();
         if let Some(executable) = &executable {
+            mesh = executable.mesh().clone();
             memory::check_memory(&runtime, executable)?;
             load(&runtime, &state.tensors(), executable.input_placements())?;
         }
-        let (evaluation, mesh, seconds) = (evaluation(&recipe, mesh), mesh.clone(), Vec::new());
         Ok(Self {
-            recipe,
+            evaluation: evaluation(&options, &mesh),
+            options,
             mesh,
             feed,
             step,
-            evaluation,
             state,
             progress,
             saver,
             resumed,
-            export,
-            ruined: None,
+            export: None,
+            training_scores: None,
+            held_out_scores: None,
+            diverged: None,
             compile_seconds,
-            seconds,
+            step_seconds: Vec::new(),
         })
+    }
+
+    /// Has [`finish`](Self::finish) call `export` with the model if the run is complete, even if
+    /// the last checkpoint cannot be saved.
+    #[must_use]
+    pub fn export_with(self, export: impl Fn(&M) -> Result<()> + Send + Sync + 'static) -> Self {
+        Self { export: Some(Box::new(export)), ..self }
+    }
+
+    /// The model after the steps so far.
+    pub fn model(&self) -> &M {
+        &self.state.model
     }
 
     /// The mesh that the step runs on, which auto-sharding may have chosen.
@@ -115,9 +156,51 @@ impl Trainer {
         self.progress.steps
     }
 
-    /// The number of the model's parameters.
+    /// The number of the model's parameters, frozen ones included.
     pub fn parameters(&self) -> usize {
         self.state.model.tensors().iter().map(|tensor| tensor.ty().elements()).sum()
+    }
+
+    /// What the trained weights, the frozen ones and the optimizer take of a device's memory.
+    pub fn memory(&self) -> MemoryUse {
+        MemoryUse::of(&self.state.model, &self.state.optimizer)
+    }
+
+    /// The loss and the metrics of the last step's batch, before its update.
+    pub fn training_scores(&self) -> Option<&Scores> {
+        self.training_scores.as_ref()
+    }
+
+    /// Those of the held-out rows, if the last step evaluated them.
+    pub fn held_out_scores(&self) -> Option<&Scores> {
+        self.held_out_scores.as_ref()
+    }
+
+    /// Runs the steps that are left, calls `on_step` after each, and [finishes](Self::finish).
+    ///
+    /// One of the [`StopSignals`] ends the run after the current step. That step is saved, and so is
+    /// the last one before an error of the data source or of a save.
+    pub fn run(mut self, mut on_step: impl FnMut(&Self, &StepReport)) -> Result<Trained<M>> {
+        let signals = StopSignals::listen()?;
+        loop {
+            match self.step() {
+                Ok(Some(report)) => on_step(&self, &report),
+                Ok(None) => break,
+                Err(error @ (Error::Tensor(_) | Error::NotFinite { .. })) => return Err(error),
+                Err(error) => {
+                    if let Err(unsaved) = self.finish() {
+                        tracing::error!("{unsaved}");
+                    }
+                    return Err(error);
+                }
+            }
+            if self.any_process(signals.received())? {
+                break;
+            }
+        }
+        let model = self.state.model.clone();
+        let is_complete = self.is_complete();
+        Ok(Trained { model, is_complete, summary: self.finish()? })
     }
 
     /// Runs the next step, and evaluates or starts to save if that is due. Gives `None` after the
@@ -127,47 +210,62 @@ impl Trainer {
     /// may go on, or [finish](Self::finish) and so try again.
     pub fn step(&mut self) -> Result<Option<StepReport>> {
         self.check_finite()?;
-        let (Progress { steps, rows }, recipe) = (self.progress, &self.recipe);
-        if steps >= recipe.steps {
+        if self.is_complete() {
             return Ok(None);
         }
         if let Some(saver) = &mut self.saver {
             saver.poll()?;
         }
-        let (_span, start) =
-            (tracing::info_span!("step", step = steps + 1).entered(), Instant::now());
-        let rate = Tensor::scalar(recipe.schedule().at(steps) as f32);
-        let (loss, norm) = self
-            .step
-            .call(&mut self.state, &Input { batch: self.feed.training_batch(rows), rate })?;
-        let (loss, grad_norm): (f32, f32) = (loss.item()?, norm.item()?);
-        self.state.wait()?;
-        let seconds = start.elapsed().as_secs_f64();
-        let mut report =
-            StepReport { step: steps + 1, loss, grad_norm, seconds, held_out_loss: None };
-        self.ruined = (!loss.is_finite() || !grad_norm.is_finite()).then_some(report);
-        self.check_finite()?;
-        self.progress = Progress { steps: report.step, rows: rows + recipe.batch };
-        self.seconds.push(seconds);
+        let _span = tracing::info_span!("step", step = self.progress.steps + 1).entered();
+        let mut report = self.update()?;
 
-        if recipe.held_out > 0.0
-            && (report.step == recipe.steps || report.step.is_multiple_of(recipe.eval_every))
-        {
-            report.held_out_loss = Some(self.held_out_loss()?);
+        self.held_out_scores = None;
+        let evaluates = self.is_complete() || report.step.is_multiple_of(self.options.eval_every);
+        if evaluates && self.feed.source.held_out_rows() > 0 {
+            let scores = self.evaluate()?;
+            report.held_out_loss = Some(scores.loss);
+            self.held_out_scores = Some(scores);
         }
-        if let Some(saver) =
-            self.saver.as_mut().filter(|_| report.step.is_multiple_of(recipe.save_every))
+        if let Some(saver) = &mut self.saver
+            && report.step.is_multiple_of(self.options.save_every)
         {
             saver.save(&self.state, self.progress)?;
         }
         Ok(Some(report))
     }
 
-    /// Whether `own` holds in any process, so that all can stop after the same step.
-    pub fn any_process(&self, own: bool) -> Result<bool> {
-        Ok(Runtime::current()?
-            .exchange(&format!("ending step {}", self.progress.steps), own.into())?
-            .contains(&1))
+    /// The mean loss and metrics of the held-out rows, without dropout.
+    pub fn evaluate(&self) -> Result<Scores> {
+        let TrainOptions { batch, eval_batches, .. } = self.options;
+        let rows = self.feed.source.held_out_rows().min(batch.saturating_mul(eval_batches));
+        require(rows > 0, "evaluating needs held-out rows")?;
+        let mut loss = 0.0;
+        let mut weight = 0.0;
+        let mut metrics = BTreeMap::<String, f64>::new();
+        for start in (0..rows).step_by(batch) {
+            // A short last batch reaches back over rows that are done, so one program serves all.
+            let end = rows.min(start + batch);
+            let reached = end.saturating_sub(batch);
+            let sums = self.evaluation.call(&EvaluationInput {
+                model: self.state.model.clone(),
+                batch: self.feed.held_out_batch(reached..end)?,
+                first_row: Tensor::scalar((start - reached) as i32),
+            })?;
+            loss += f64::from(sums.loss.item::<f32>()?);
+            weight += f64::from(sums.weight.item::<f32>()?);
+            for (name, sum) in read(sums.metrics)? {
+                *metrics.entry(name).or_default() += f64::from(sum);
+            }
+        }
+        let mean = |sum: f64| (sum / weight) as f32;
+        let metrics = metrics.into_iter().map(|(name, sum)| (name, mean(sum))).collect();
+        Ok(Scores { loss: mean(loss), metrics })
+    }
+
+    /// Whether `holds` is true in any process, so that all can stop after the same step.
+    pub fn any_process(&self, holds: bool) -> Result<bool> {
+        let occasion = format!("ending step {}", self.progress.steps);
+        Ok(Runtime::current()?.exchange(&occasion, holds.into())?.contains(&1))
     }
 
     /// Saves the last step, and exports the model if the run is complete. State that is not finite
@@ -182,19 +280,51 @@ impl Trainer {
         }
         saved.and(exported)?;
 
-        let own_peak = memory::peak_resident();
-        let peaks = Runtime::current()?.exchange("finishing", own_peak.unwrap_or(0))?;
-        let step_seconds = self.seconds.get(1..).and_then(median);
+        let peak = memory::peak_resident();
+        let peaks = Runtime::current()?.exchange("finishing", peak.unwrap_or(0))?;
+        let step_seconds = self.step_seconds.get(1..).and_then(median);
+        let tokens = self.feed.source.tokens_per_row().map(|tokens| tokens * self.options.batch);
         Ok(Summary {
             compile_seconds: self.compile_seconds,
-            first_step_seconds: self.seconds.first().map(|first| first + self.compile_seconds),
+            first_step_seconds: self.step_seconds.first().map(|first| first + self.compile_seconds),
             step_seconds,
-            tokens_per_second: step_seconds
-                .map(|seconds| (self.recipe.batch * self.recipe.seq) as f64 / seconds),
-            peak_rss_mb: own_peak.map(|_| peaks.iter().sum::<u64>() as f64 / f64::from(1 << 20)),
-            parameter_bytes_per_device: memory::bytes_per_device(&self.state.model.tensors()),
+            tokens_per_second: tokens
+                .zip(step_seconds)
+                .map(|(count, seconds)| count as f64 / seconds),
+            peak_rss_mb: peak.map(|_| peaks.iter().sum::<u64>() as f64 / f64::from(1 << 20)),
+            parameter_bytes_per_device: memory::bytes_per_device(self.state.model.tensors()),
             traces: self.step.traces(),
         })
+    }
+
+    fn is_complete(&self) -> bool {
+        self.progress.steps >= self.options.steps
+    }
+
+    /// Trains on the next batch.
+    fn update(&mut self) -> Result<StepReport> {
+        let start = Instant::now();
+        let Progress { steps, rows } = self.progress;
+        let next = Progress { steps: steps + 1, rows: rows + self.options.batch };
+        let input = StepInput {
+            batch: self.feed.training_batch(rows..next.rows)?,
+            rate: Tensor::scalar(self.options.schedule().at(steps) as f32),
+        };
+        let output = self.step.call(&mut self.state, &input)?;
+        let loss: f32 = output.loss.item()?;
+        let grad_norm: f32 = output.grad_norm.item()?;
+        self.training_scores = Some(Scores { loss, metrics: read(output.metrics)? });
+        self.state.wait()?;
+
+        let seconds = start.elapsed().as_secs_f64();
+        let report = StepReport { step: next.steps, loss, grad_norm, seconds, held_out_loss: None };
+        if !loss.is_finite() || !grad_norm.is_finite() {
+            self.diverged = Some(report);
+        }
+        self.check_finite()?;
+        self.progress = next;
+        self.step_seconds.push(seconds);
+        Ok(report)
     }
 
     fn save_last_step(&mut self) -> Result<()> {
@@ -207,31 +337,26 @@ impl Trainer {
     }
 
     fn export(&self) -> Result<()> {
-        let (Some(export), Model::Language(model)) = (&self.export, &self.state.model) else {
-            return Ok(());
-        };
-        if self.progress.steps < self.recipe.steps {
+        let Some(export) = &self.export else { return Ok(()) };
+        if !self.is_complete() {
             tracing::warn!("the run is not complete, so its model is not exported");
             return Ok(());
         }
-        Ok(export.write(&**model, |path| model.stored(path))?)
-    }
-
-    fn held_out_loss(&self) -> Result<f32> {
-        let batches = self.feed.held_out_batches();
-        let (count, mut total) = (batches.len() as f32, 0.0);
-        for batch in batches {
-            total += self.evaluation.call(&(self.state.model.clone(), batch))?.item::<f32>()?;
-        }
-        Ok(total / count)
+        export(&self.state.model)
     }
 
     fn check_finite(&self) -> Result<()> {
-        let error = |StepReport { step, loss, grad_norm, .. }| {
-            Err(Error::NotFinite { step, loss, grad_norm })
-        };
-        self.ruined.map_or(Ok(()), error)
+        match self.diverged {
+            Some(StepReport { step, loss, grad_norm, .. }) => {
+                Err(Error::NotFinite { step, loss, grad_norm })
+            }
+            None => Ok(()),
+        }
     }
+}
+
+fn read(scalars: BTreeMap<String, Tensor>) -> Result<BTreeMap<String, f32>> {
+    scalars.into_iter().map(|(name, scalar)| Ok((name, scalar.item()?))).collect()
 }
 
 /// Reads or draws each tensor's shards where the step wants them, on all cores.
@@ -239,17 +364,18 @@ fn load(runtime: &Runtime, tensors: &[&Tensor], placements: &[Placement]) -> Res
     let _span = tracing::info_span!("load").entered();
     let queue = Mutex::new(tensors.iter().zip(placements));
     let next = || queue.lock().ok()?.next();
-    let work = || {
-        std::iter::from_fn(next).try_for_each(|(tensor, placement)| {
-            meshloom_tensor::frontend::bind(tensor, runtime, placement).map(drop)
-        })
+    let work = || -> Result<()> {
+        while let Some((tensor, placement)) = next() {
+            frontend::bind(tensor, runtime, placement)?;
+        }
+        Ok(())
     };
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
     std::thread::scope(|scope| {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let workers: Vec<_> = (0..cores.min(8)).map(|_| scope.spawn(work)).collect();
-        let join = |worker: std::thread::ScopedJoinHandle<_>| {
-            worker.join().unwrap_or_else(|p| std::panic::resume_unwind(p))
-        };
-        Ok(workers.into_iter().try_for_each(join)?)
+        let workers: Vec<_> = (0..cores.min(LOADING_THREADS)).map(|_| scope.spawn(work)).collect();
+        for worker in workers {
+            worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+        }
+        Ok(())
     })
 }

@@ -19,6 +19,17 @@ impl Packing {
         Self { offset: 0, width, signed: false, big_endian: false }
     }
 
+    /// A `.bin` file holds `u16` ids, unless it is a renamed `.npy` file.
+    pub(super) fn of_bin(file: &[u8]) -> Result<Self, String> {
+        if file.starts_with(b"\x93NUMPY") {
+            Self::of_npy(file)
+        } else if file.len() % 2 == 1 {
+            Err("it has an odd length, but ids are u16".into())
+        } else {
+            Ok(Self::plain(2))
+        }
+    }
+
     /// Reads the header of an `.npy` file, and checks the file's length against it.
     pub(super) fn of_npy(file: &[u8]) -> Result<Self, String> {
         let mut data = file;

@@ -21,15 +21,19 @@ impl<B: Tree + Send + 'static> Prefetch<B> {
         layout: Layout,
         depth: usize,
     ) -> Result<Self> {
-        let (runtime, mesh, (sender, ready)) =
-            (Runtime::current()?, mesh.clone(), sync_channel(depth));
+        let runtime = Runtime::current()?;
+        let mesh = mesh.clone();
+        let (sender, ready) = sync_channel(depth);
         let worker = std::thread::spawn(move || {
             let _current = runtime.enter();
-            let place = |batch: B| {
-                batch.shard(&mesh, &layout).and_then(|placed| placed.wait().map(|()| placed))
-            };
-            // Sending fails once the iterator is dropped, which ends the thread.
-            _ = batches.into_iter().try_for_each(|batch| sender.send(place(batch)).or(Err(())));
+            for batch in batches {
+                let placed = batch.shard(&mesh, &layout);
+                let placed = placed.and_then(|placed| placed.wait().map(|()| placed));
+                // Sending fails once the iterator is dropped.
+                if sender.send(placed).is_err() {
+                    break;
+                }
+            }
         });
         Ok(Self { ready, worker: Some(worker) })
     }
@@ -41,7 +45,10 @@ impl<B> Iterator for Prefetch<B> {
     fn next(&mut self) -> Option<Result<B>> {
         let next = self.ready.recv().ok();
         // A panic in the user's iterator must not look like the end of the data.
-        if let Some(Err(panic)) = self.worker.take_if(|_| next.is_none()).map(JoinHandle::join) {
+        if next.is_none()
+            && let Some(worker) = self.worker.take()
+            && let Err(panic) = worker.join()
+        {
             std::panic::resume_unwind(panic);
         }
         next

@@ -16,6 +16,17 @@ pub enum Order {
     Sequential,
 }
 
+impl Order {
+    /// Which of `count` items training row `row` takes, counted from the start of the run.
+    pub(super) fn index(self, row: usize, count: usize, seed: u64) -> usize {
+        let epoch = row / count;
+        match self {
+            Self::Sequential => row % count,
+            Self::Shuffled => permute(row % count, count, mix(seed) ^ epoch as u64),
+        }
+    }
+}
+
 /// Cuts a stream into windows of `seq + 1` tokens that start `seq` apart.
 ///
 /// A row depends on its number alone, so the order is the same on every mesh and the position in
@@ -66,11 +77,7 @@ impl Sampler {
 
     /// Training row `row`, counted from the start of the run.
     pub fn training_row(&self, row: usize) -> Result<Vec<i32>> {
-        let (epoch, index) = (row / self.training, row % self.training);
-        self.window(match self.order {
-            Order::Sequential => index,
-            Order::Shuffled => permute(index, self.training, mix(self.seed) ^ epoch as u64),
-        })
+        self.window(self.order.index(row, self.training, self.seed))
     }
 
     /// The number of held-out rows.
@@ -93,14 +100,15 @@ impl Sampler {
 }
 
 /// A permutation of `0..count` that takes no memory: a Feistel network over the next power of
-/// four, applied until it lands in range.
+/// four, applied until it lands in range (cycle walking).
 fn permute(index: usize, count: usize, key: u64) -> usize {
     let half = count.next_power_of_two().ilog2().div_ceil(2);
     let mask = (1 << half) - 1;
     let mut value = index as u64;
     loop {
         for round in 0..6 {
-            let (high, low) = (value >> half, value & mask);
+            let high = value >> half;
+            let low = value & mask;
             value = low << half | (high ^ mix(mix(key).wrapping_add(round << 32 | low))) & mask;
         }
         if value < count as u64 {

@@ -24,7 +24,8 @@ pub(super) fn text(path: &Path, vocabulary: &Vocabulary) -> Result<Packer> {
 /// Tokenizes the `text` of each line, with the end-of-text token after it.
 pub(super) fn json_lines(path: &Path, vocabulary: &Vocabulary) -> Result<Packer> {
     let mut packer = Packer::new(&path.display().to_string(), vocabulary)?;
-    let (mut record, mut line) = (String::new(), 1);
+    let mut record = String::new();
+    let mut line = 1;
     for_each_piece(path, |piece| {
         for part in piece.split_inclusive('\n') {
             let refuse = |cause| Error::Line { path: path.into(), line, cause };
@@ -130,8 +131,8 @@ impl Packer {
     }
 
     fn flush(&mut self) -> Result<()> {
-        let (text, context) =
-            (std::mem::take(&mut self.waiting), std::mem::take(&mut self.context));
+        let text = std::mem::take(&mut self.waiting);
+        let context = std::mem::take(&mut self.context);
         let done = self.tokenizer.encode(&text[..context])?.len();
         self.append(self.tokenizer.encode(&text)?.get(done..).unwrap_or_default())
     }
@@ -139,7 +140,8 @@ impl Packer {
     fn append(&mut self, ids: &[u32]) -> Result<()> {
         for &id in ids {
             if id as usize >= self.vocabulary {
-                let (data, index) = (self.name.clone(), self.bytes.len() / self.packing.width);
+                let data = self.name.clone();
+                let index = self.bytes.len() / self.packing.width;
                 return Err(Error::TokenRange {
                     data,
                     index,

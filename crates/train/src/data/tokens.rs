@@ -48,24 +48,15 @@ impl Tokens {
     pub fn open(path: &Path, vocabulary: &Vocabulary) -> Result<Self> {
         let extension = path.extension().map(|e| e.to_string_lossy().to_lowercase());
         let stream = match extension.as_deref() {
-            Some(extension @ ("npy" | "bin")) => {
-                let bytes = map(path).map_err(|error| Error::file(path, error))?;
-                let packing = match extension {
-                    _ if extension == "npy" || bytes.starts_with(b"\x93NUMPY") => {
-                        Packing::of_npy(&bytes)
-                    }
-                    _ if bytes.len() % 2 == 1 => {
-                        Err("it has an odd length, but ids are u16".into())
-                    }
-                    _ => Ok(Packing::plain(2)),
-                };
-                Stream::Packed(Box::new(bytes), packing.map_err(|cause| Error::file(path, cause))?)
-            }
+            Some("npy") => Stream::map(path, Packing::of_npy)?,
+            Some("bin") => Stream::map(path, Packing::of_bin)?,
             Some("jsonl" | "ndjson") => tokenize::json_lines(path, vocabulary)?.into(),
             _ => tokenize::text(path, vocabulary)?.into(),
         };
         let tokens = Self { name: path.display().to_string(), vocabulary: vocabulary.size, stream };
-        (0..tokens.len().min(CHECKED_AT_ONCE)).try_for_each(|index| tokens.id(index).map(drop))?;
+        for index in 0..tokens.len().min(CHECKED_AT_ONCE) {
+            tokens.id(index)?;
+        }
         Ok(tokens)
     }
 
@@ -126,8 +117,19 @@ impl Tokens {
             Stream::Packed(bytes, packing) => packing.read((**bytes).as_ref(), index),
             Stream::Synthetic => ((index * 7919 + 13) % vocabulary) as i128,
         };
-        let known = i32::try_from(id).ok().filter(|_| (0..vocabulary as i128).contains(&id));
-        known.ok_or_else(|| Error::TokenRange { data: self.name.clone(), index, id, vocabulary })
+        match i32::try_from(id) {
+            Ok(known) if (0..vocabulary as i128).contains(&id) => Ok(known),
+            _ => Err(Error::TokenRange { data: self.name.clone(), index, id, vocabulary }),
+        }
+    }
+}
+
+impl Stream {
+    /// Maps a file of ids, which lie in it as `packing` finds.
+    fn map(path: &Path, packing: fn(&[u8]) -> Result<Packing, String>) -> Result<Self> {
+        let bytes = map(path).map_err(|error| Error::file(path, error))?;
+        let packing = packing(&bytes).map_err(|cause| Error::file(path, cause))?;
+        Ok(Self::Packed(Box::new(bytes), packing))
     }
 }
 

@@ -23,6 +23,13 @@ const GRAMMAR: [&[&str]; 7] = [
 
 /// Four thousand sentences about a weaving shop.
 pub(crate) fn text() -> String {
-    let parts = GRAMMAR.iter().cycle().take(4000 * GRAMMAR.len()).zip(1..);
-    parts.map(|(choices, draw)| choices[mix(draw) as usize % choices.len()]).collect()
+    let mut text = String::new();
+    let mut draws = 0;
+    for _sentence in 0..4000 {
+        for choices in GRAMMAR {
+            draws += 1;
+            text += choices[mix(draws) as usize % choices.len()];
+        }
+    }
+    text
 }

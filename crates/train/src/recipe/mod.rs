@@ -1,14 +1,22 @@
-//! The settings of a training run.
+//! Runs of the built-in models, which `meshloom train` starts. The trainer knows nothing of them:
+//! they come to it as a [`Model`](crate::Model) and its [`Batches`](crate::data::Batches).
+
+mod batches;
+mod builtin;
+mod models;
+mod setup;
 
 use std::path::PathBuf;
 
 use meshloom_ir::DType;
-use meshloom_nn::Rate;
 use meshloom_runtime::CompileOptions;
 use meshloom_sharding::Spec;
 
+pub use self::models::{Batch, RecipeModel};
+pub use self::setup::capture_step;
 use crate::data::Order;
-use crate::{Error, Result};
+use crate::error::require;
+use crate::{OptimizerKind, Result};
 
 /// Which model to train.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -37,17 +45,8 @@ pub enum Dataset {
     File(PathBuf),
 }
 
-/// How gradients become updates.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum OptimizerKind {
-    /// [`AdamW`](meshloom_nn::AdamW).
-    AdamW,
-    /// [`Sgd`](meshloom_nn::Sgd), without momentum.
-    Sgd,
-}
-
-/// The settings of a training run. Start from [`new`](Self::new), and change its fields.
+/// A built-in model, its data and the settings of a run. Start from
+/// [`new`](Self::new), and change its fields.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Recipe {
@@ -154,75 +153,23 @@ impl Recipe {
         }
     }
 
-    pub(crate) fn check(&self) -> Result<()> {
-        let require = |holds: bool, problem: &str| {
-            holds.then_some(()).ok_or_else(|| Error::Setting(problem.into()))
-        };
-        let is_amount = |value: f64| value.is_finite() && value >= 0.0;
-        let is_stacked = matches!(self.model, ModelSource::StackedLinear { .. });
-        require(
-            self.batch > 0 && self.seq > 0,
-            "the batch and the sequence length must be at least 1",
-        )?;
-        require(
-            self.batch.saturating_mul(self.seq) < 1 << 31,
-            "a batch must have fewer than 2^31 tokens",
-        )?;
-        require(self.steps < 1 << 31, "a run must have fewer than 2^31 steps")?;
-        require(is_amount(self.rate), "the learning rate must be a number from 0 up")?;
-        require(is_amount(self.weight_decay), "the weight decay must be a number from 0 up")?;
-        require(is_amount(self.clip), "the limit for clipping must be a number from 0 up")?;
-        require(
-            self.dropout.is_none_or(|rate| (0.0..1.0).contains(&rate)),
-            "dropout must be from 0 to below 1",
-        )?;
-        require(matches!(self.dtype, DType::F32 | DType::BF16), "training takes f32 or bf16")?;
-        require(
-            self.checkpoint_dir.is_some() || !self.resume,
-            "resuming needs a checkpoint folder",
-        )?;
-        require(
-            self.checkpoint_dir.is_some() || self.save_every == 0,
-            "saving needs a checkpoint folder",
-        )?;
+    fn check(&self) -> Result<()> {
+        let tokens = self.batch.saturating_mul(self.seq);
+        require(tokens > 0, "the batch and the sequence length must be at least 1")?;
+        require(tokens < 1 << 31, "a batch must have fewer than 2^31 tokens")?;
+        let is_rate = |rate| (0.0..1.0).contains(&rate);
+        require(self.dropout.is_none_or(is_rate), "dropout must be from 0 to below 1")?;
         require(
             self.held_out > 0.0 || self.eval_every == 0,
             "evaluating needs a held-out fraction",
         )?;
-        require(self.eval_batches > 0, "an evaluation reads at least one batch")?;
-        require(
-            self.model != ModelSource::StackedLinear { width: 0 },
-            "the width must be at least 1",
-        )?;
-        let needs_text =
-            self.export.is_some() || self.held_out != 0.0 || matches!(self.data, Dataset::File(_));
-        require(
-            !(is_stacked && needs_text),
-            "stacked-linear has one fixed batch, and no Hugging Face form",
-        )
-    }
-
-    /// The settings that reach the step as data, which comparing programs would not show.
-    pub(crate) fn fingerprint(&self) -> String {
-        format!(
-            "{:?}",
-            (
-                self.schedule(),
-                self.steps,
-                self.seed,
-                self.from_scratch,
-                self.save_every,
-                self.eval_every
-            )
-        )
-    }
-
-    pub(crate) fn schedule(&self) -> Rate {
-        let rate = if self.cosine {
-            Rate::cosine(self.rate, self.steps)
-        } else {
-            Rate::constant(self.rate)
-        };
-        rate.with_warmup(self.warmup)
+        if let ModelSource::StackedLinear { width } = self.model {
+            require(width > 0, "the width must be at least 1")?;
+            let needs_text = self.export.is_some()
+                || self.held_out != 0.0
+                || matches!(self.data, Dataset::File(_));
+            require(!needs_text, "stacked-linear has one fixed batch, and no Hugging Face form")?;
+        }
+        self.options().check()
     }
 }

@@ -1,0 +1,80 @@
+//! The built-in models, as [`Model`]s.
+
+use meshloom_ir::DType;
+use meshloom_mesh::Mesh;
+use meshloom_models::{LanguageModel, StackedLinear};
+use meshloom_nn::Pass;
+use meshloom_tensor::{Layout, Tensor, Tree};
+
+use crate::{Loss, Model};
+
+/// The batch of the built-in models.
+#[derive(Clone, Debug, Tree)]
+#[non_exhaustive]
+pub struct Batch {
+    /// For a language model, token ids of `[rows, tokens]`.
+    pub inputs: Tensor,
+    /// For a language model, the id that follows each input. A negative one does not count.
+    pub targets: Tensor,
+}
+
+impl Batch {
+    /// A batch of these two.
+    pub fn new(inputs: Tensor, targets: Tensor) -> Self {
+        Self { inputs, targets }
+    }
+}
+
+impl Model for LanguageModel {
+    type Batch = Batch;
+
+    fn loss(&self, batch: &Batch, pass: &mut Pass) -> Loss {
+        let logits = self.head(&self.hidden(&batch.inputs, pass));
+        Loss::new(logits.cross_entropy(&batch.targets)).weighted(batch.targets.ge(0))
+    }
+
+    fn layout(&self, mesh: &Mesh) -> Layout {
+        LanguageModel::layout(self, mesh)
+    }
+}
+
+impl Model for StackedLinear {
+    type Batch = Batch;
+
+    fn loss(&self, batch: &Batch, pass: &mut Pass) -> Loss {
+        let outputs = self.forward(&batch.inputs.cast(pass.dtype())).cast(DType::F32);
+        Loss::new((outputs - &batch.targets).square().mean(-1))
+    }
+
+    fn layout(&self, mesh: &Mesh) -> Layout {
+        StackedLinear::layout(self, mesh)
+    }
+}
+
+/// Whichever model a [`Recipe`](crate::Recipe) names. Its paths are that model's.
+#[derive(Clone, Debug, Tree)]
+#[non_exhaustive]
+pub enum RecipeModel {
+    /// The built-in model, or one from Hugging Face.
+    Language(Box<LanguageModel>),
+    /// The benchmark.
+    StackedLinear(StackedLinear),
+}
+
+impl Model for RecipeModel {
+    type Batch = Batch;
+
+    fn loss(&self, batch: &Batch, pass: &mut Pass) -> Loss {
+        match self {
+            Self::Language(model) => model.loss(batch, pass),
+            Self::StackedLinear(model) => model.loss(batch, pass),
+        }
+    }
+
+    fn layout(&self, mesh: &Mesh) -> Layout {
+        match self {
+            Self::Language(model) => model.layout(mesh),
+            Self::StackedLinear(model) => model.layout(mesh),
+        }
+    }
+}
