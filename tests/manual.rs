@@ -16,5 +16,6 @@ pages! {
     adding_an_op "docs/adding-an-op.md"
     sharding "docs/sharding.md"
     capture "docs/capture.md"
+    architecture "docs/architecture.md"
     checkpoints "docs/checkpoints.md"
 }

@@ -129,7 +129,8 @@ fn a_tighter_limit_buys_memory_with_time_until_nothing_fits() {
 
 #[test]
 fn stages_lie_along_slow_links() {
-    let (mesh, mut target) = (start("hosts=2,cores=2"), Target::cpu());
+    let mesh = start("hosts=2,cores=2");
+    let mut target = Target::cpu();
     let stages = |target: &Target| {
         plan((blocks(8, 512), mlp), &[512, 512], (&mesh, target), |_| {}).unwrap().candidates[0]
             .stage_axis

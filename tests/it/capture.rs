@@ -59,7 +59,8 @@ fn a_rate_that_equals_the_momentum_is_still_its_own() {
     let step = compile_mut(|(sgd, weight): &mut (Sgd<Tensor>, Tensor), (): &()| {
         sgd.update(weight, &Tensor::ones([]))
     });
-    let (mut velocity, mut expected) = (0.0, 0.0);
+    let mut velocity = 0.0;
+    let mut expected = 0.0;
     for rate in [1.0, 0.75, 0.5, 0.25, 0.0] {
         state.0.rate = Tensor::scalar(rate as f32);
         step.call(&mut state, &()).unwrap();
@@ -75,7 +76,8 @@ fn donation_never_changes_another_tensor() {
     start("x=1");
     let add_to = compile_mut(|a: &mut Tensor, b: &Tensor| *a = &*a + b);
     let add = compile(|(a, b): &(Tensor, Tensor)| a + b);
-    let (mut a, b) = (Tensor::scalar(10f32), Tensor::scalar(1f32));
+    let mut a = Tensor::scalar(10f32);
+    let b = Tensor::scalar(1f32);
     add_to.call(&mut a, &b).unwrap();
     let c = add.call(&(a.clone(), b.clone())).unwrap();
     assert_eq!([values(&a), values(&c)], [[11.0], [12.0]]);
@@ -124,7 +126,8 @@ fn changes_to_plain_state_are_replayed() {
 
 #[test]
 fn threads_share_one_capture() {
-    let (mesh, runtime) = (start("x=2"), Runtime::current().unwrap());
+    let mesh = start("x=2");
+    let runtime = Runtime::current().unwrap();
     let total = compile(|x: &Tensor| x.sum(..));
     let work = |thread: i32| {
         let _current = runtime.enter();
@@ -232,7 +235,8 @@ fn checking_finds_the_first_wrong_op() {
 #[test]
 fn a_lazy_loop_compiles_a_fixed_number_of_programs_and_a_long_chain_drops() {
     start("x=1");
-    let (mut weight, mut sgd) = (floats([4, 8]), Sgd::new(0.25));
+    let mut weight = floats([4, 8]);
+    let mut sgd = Sgd::new(0.25);
     for step in 0..10 {
         let (loss, gradient) = value_and_grad(&weight, |weight| weight.square().sum(..));
         assert_values(&loss, [80.0 * 0.25f64.powi(step)]);
@@ -240,4 +244,16 @@ fn a_lazy_loop_compiles_a_fixed_number_of_programs_and_a_long_chain_drops() {
     }
     assert_eq!(count(Metric::UncachedCompile), 2);
     drop((0..50_000).fold(weight, |x, _| -x));
+}
+
+#[test]
+fn functions_that_differ_only_in_their_scopes_do_not_share_an_executable() {
+    start("x=2");
+    let executable = |path: &'static str| {
+        let function = compile(move |x: &Tensor| scope(path, || x.exp()));
+        function.prepare(&iota([4])).unwrap().unwrap()
+    };
+    let first = executable("layers.0");
+    assert!(std::sync::Arc::ptr_eq(&first, &executable("layers.0")));
+    assert!(!std::sync::Arc::ptr_eq(&first, &executable("layers.1")));
 }

@@ -20,7 +20,8 @@ fn saved(folder: &Path, step: u64, tree: &impl Tree) -> Checkpoint {
 #[test]
 fn optimizer_state_is_saved_without_a_step() {
     start("x=1");
-    let (folder, mut weight) = (tempfile::tempdir().unwrap(), Tensor::scalar(1f32));
+    let folder = tempfile::tempdir().unwrap();
+    let mut weight = Tensor::scalar(1f32);
     let mut adam = AdamW::new(&weight, 0.1);
     adam.weight_decay = 0.0;
     let mut adam = saved(folder.path(), 0, &adam).load(&adam).unwrap();
@@ -30,7 +31,8 @@ fn optimizer_state_is_saved_without_a_step() {
 
 #[test]
 fn any_mesh_loads_what_any_other_saved_and_replicas_are_written_once() {
-    let (folder, mesh) = (tempfile::tempdir().unwrap(), start("d=2,t=2"));
+    let folder = tempfile::tempdir().unwrap();
+    let mesh = start("d=2,t=2");
     let fused =
         Tensor::iota(DType::F32, [8, 2], 0).mark_sharding(&line(&[2, 0, 3, 1]), spec!["x", _]);
     let checkpoint =
@@ -59,7 +61,8 @@ fn a_tied_table_stays_one_through_moving_training_and_loading() {
         let table = Embedding::new(&mut Rng::new(0), 16, 4, 1.0)
             .map(|weight| weight.to_device(mesh.devices()[0]));
         let table = table.shard(mesh, &Layout::new().rule("weight", spec!["t", _])).unwrap();
-        let (ids, mut state) = (ints([3, 9]), (AdamW::new(&table, 0.1), table));
+        let ids = ints([3, 9]);
+        let mut state = (AdamW::new(&table, 0.1), table);
         let loss = |input: &Embedding, output: &Embedding| {
             output.attend(&input.forward(&ids)).cross_entropy(&(&ids + 1)).sum(..)
         };
@@ -105,7 +108,8 @@ fn a_slow_save_holds_one_step_and_is_unseen_until_complete() {
         _ = gate.lock().unwrap().recv();
         Ok(())
     });
-    let (mut weights, go) = (filled(&mesh, 5), go);
+    let mut weights = filled(&mesh, 5);
+    let go = go;
     let step = compile_mut(|weights: &mut Vec<Tensor>, (): &()| {
         *weights = weights.map(|weight| weight + 1)
     });
@@ -123,7 +127,8 @@ fn a_slow_save_holds_one_step_and_is_unseen_until_complete() {
 
 #[test]
 fn a_full_disk_at_any_write_leaves_the_previous_checkpoint() {
-    let (folder, mesh) = (tempfile::tempdir().unwrap(), start("x=2"));
+    let folder = tempfile::tempdir().unwrap();
+    let mesh = start("x=2");
     saved(folder.path(), 4, &filled(&mesh, 4));
     let saves_with_room_for = |writes: usize| {
         let done = AtomicUsize::new(0);
@@ -146,7 +151,8 @@ fn a_full_disk_at_any_write_leaves_the_previous_checkpoint() {
 
 #[test]
 fn damage_is_named_passed_over_and_never_overwritten() {
-    let (folder, mesh) = (tempfile::tempdir().unwrap(), start("x=2"));
+    let folder = tempfile::tempdir().unwrap();
+    let mesh = start("x=2");
     let [first, second] = [1, 2]
         .map(|step| saved(folder.path(), step.into(), &filled(&mesh, step)).path().to_owned());
     assert_says(
@@ -154,7 +160,8 @@ fn damage_is_named_passed_over_and_never_overwritten() {
         &["there already"],
     );
     for name in ["manifest-0.json", "shards-0.safetensors"] {
-        let (path, whole) = (second.join(name), fs::read(second.join(name)).unwrap());
+        let path = second.join(name);
+        let whole = fs::read(second.join(name)).unwrap();
         let flipped = |at: usize| [&whole[..at], &[whole[at] ^ 1], &whole[at + 1..]].concat();
         for damaged in [
             flipped(whole.len() / 2),

@@ -69,9 +69,10 @@ fn manual_regions_see_shards_and_exchange_them() {
     ];
     let results = shard_map(&mesh, &x, &[spec!["x", _]], &joins, |peers, own| {
         assert_eq!(own.shape(), [2, 2]);
-        let (swapped, index) =
-            (peers.permute(own, "x", &[(0, 1), (1, 0)]), peers.index("x,y").unsqueeze(0));
-        let (gathered, crossed) = (peers.all_gather(own, "x", 0), peers.all_to_all(own, "x", 1, 0));
+        let swapped = peers.permute(own, "x", &[(0, 1), (1, 0)]);
+        let index = peers.index("x,y").unsqueeze(0);
+        let gathered = peers.all_gather(own, "x", 0);
+        let crossed = peers.all_to_all(own, "x", 1, 0);
         [
             peers.sum(own, "x"),
             swapped,

@@ -55,7 +55,8 @@ fn the_padding_row_is_a_global_index() {
 #[test]
 fn ids_split_like_the_table_reach_only_their_rows() {
     let mesh = start("t=2");
-    let (table, ids) = (table(&mesh, None), ints([0, 5, 2, 7]).mark_sharding(&mesh, spec!["t"]));
+    let table = table(&mesh, None);
+    let ids = ints([0, 5, 2, 7]).mark_sharding(&mesh, spec!["t"]);
     let gradient = |table: &Embedding, ids: &Tensor| {
         value_and_grad(table, |table| table.forward(ids).sum(..)).1.weight
     };

@@ -29,3 +29,4 @@ mod spmd_mode;
 mod support;
 mod training;
 mod uneven;
+mod walk_through;

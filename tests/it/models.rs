@@ -45,7 +45,8 @@ fn variant(
     settings: Value,
     change: impl FnOnce(&mut Vec<(String, Literal)>),
 ) -> tempfile::TempDir {
-    let (folder, mut all) = (tempfile::tempdir().unwrap(), tensors(&fixture(model)));
+    let folder = tempfile::tempdir().unwrap();
+    let mut all = tensors(&fixture(model));
     let mut config = Config::read(&fixture(model).join("config.json")).unwrap();
     settings.as_object().unwrap().iter().for_each(|(key, value)| config.set(key, value.clone()));
     fs::write(folder.path().join("config.json"), config.to_json()).unwrap();
@@ -79,7 +80,8 @@ fn every_way_of_publishing_weights_loads() {
         );
     }
 
-    let (all, file) = (tensors(bare.path()), |part: usize| format!("model-{part}.safetensors"));
+    let all = tensors(bare.path());
+    let file = |part: usize| format!("model-{part}.safetensors");
     all.chunks(20).enumerate().for_each(|(part, some)| write(&bare.path().join(file(part)), some));
     let map: serde_json::Map<_, _> =
         all.iter().enumerate().map(|(i, own)| (own.0.clone(), file(i / 20).into())).collect();
@@ -112,10 +114,8 @@ fn files_that_do_not_fit_are_named() {
     refuses(json!({ "num_hidden_layers": 1u64 << 40 }), &["`num_hidden_layers`"]);
     refuses(json!({ "model_type": "bert" }), &["`bert`"]);
     let folder = variant("tiny-llama", json!({}), |_| ());
-    let (path, whole) = (
-        folder.path().join("model.safetensors"),
-        fs::read(folder.path().join("model.safetensors")).unwrap(),
-    );
+    let path = folder.path().join("model.safetensors");
+    let whole = fs::read(folder.path().join("model.safetensors")).unwrap();
     for length in [0, 5, 100, whole.len() - 1] {
         fs::write(&path, &whole[..length]).unwrap();
         assert_says(load(folder.path()), &["model.safetensors", "cut off"]);

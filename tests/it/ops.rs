@@ -35,7 +35,9 @@ fn methods_follow_numpy() {
 #[test]
 fn wrong_arguments_are_errors_at_the_callers_line() {
     let mesh = start("x=2");
-    let (x, scalar, ids) = (iota([2, 3]), Tensor::ones([]), ints([0]));
+    let x = iota([2, 3]);
+    let scalar = Tensor::ones([]);
+    let ids = ints([0]);
     let wrong = [
         x.sum(2),
         x.sum([0, 0]),

@@ -211,7 +211,7 @@ fn a_run_resumes_on_another_mesh_and_names_what_has_changed() {
     let changes = changed.resumed().unwrap().changes.iter();
     let serious: Vec<_> =
         changes.filter(|change| change.affects_training).map(|change| change.flag).collect();
-    assert_eq!(serious, ["parameter groups", "--data"]);
+    assert_eq!(serious, ["--data", "parameter groups"]);
     other.model_settings.insert("tags".into(), "4".into());
     assert_says(trainer(other, "data=1"), &["`config.tags` was 3, and is now 4"]);
 

@@ -22,7 +22,8 @@ fn ops_apply_to_the_total_and_not_to_each_addend() {
 fn a_sum_over_two_axes_is_reduced_over_both() {
     let mesh = start("d=2,f=2");
     let rows = |tensor: Tensor| tensor.mark_sharding(&mesh, spec![("d", "f"), _]);
-    let (x, g) = (rows(Tensor::iota(DType::F32, [8, 4], 0) + 1), rows(Tensor::ones([8, 4])));
+    let x = rows(Tensor::iota(DType::F32, [8, 4], 0) + 1);
+    let g = rows(Tensor::ones([8, 4]));
     assert_values(&x.contract(0, &g, 0).mark_sharding(&mesh, spec!["f", _]), [36; 16]);
 }
 

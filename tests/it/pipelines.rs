@@ -55,7 +55,8 @@ fn a_weight_that_two_stages_share_stays_one() {
         Sgd::new(0.1).update(w, &gradient);
         [loss, global_norm(&gradient), gradient]
     });
-    let (step, mut w) = (step.with(options(&start("stage=2"), 2, "1f1b", &[])), floats([3]));
+    let step = step.with(options(&start("stage=2"), 2, "1f1b", &[]));
+    let mut w = floats([3]);
     assert_close(
         &flat(&step.call(&mut w, &floats([2, 2])).unwrap().to_vec()),
         &[18., 12., 12.],
@@ -159,7 +160,9 @@ fn a_value_may_skip_a_stage() {
 fn unused_masked_and_frozen_values_cross_stages() {
     let mesh = start("stage=2,data=2");
     let loss = |w: &Vec<Tensor>, x: &Tensor| {
-        let (u, v, _unused) = (x * &w[0].stop_gradient(), x * &w[1], x * &w[2]);
+        let u = x * &w[0].stop_gradient();
+        let v = x * &w[1];
+        let _unused = x * &w[2];
         let even = (&u.cast(DType::I32) % 2).eq(0);
         by_rows(u.stage_boundary() * &w[3] + even.select(v, 0))
     };
@@ -231,7 +234,8 @@ fn every_schedule_and_mesh_gives_the_unpipelined_gradients() {
 
 #[test]
 fn inference_gives_the_rows_in_order() {
-    let (mesh, inputs) = (start("stage=2"), (Net::new(4, 6), tokens(5)));
+    let mesh = start("stage=2");
+    let inputs = (Net::new(4, 6), tokens(5));
     let logits = compile(|(net, ids): &(Net, Tensor)| forward_batched(net, ids, Net::logits));
     let found = logits.with(options(&mesh, 3, "forward", &["layers.0"])).call(&inputs).unwrap();
     assert_close(&values(&found), &values(&inputs.0.logits(&inputs.1)), 1e-5);
@@ -240,7 +244,8 @@ fn inference_gives_the_rows_in_order() {
 #[test]
 fn a_scanned_model_takes_microbatches() {
     let loss = |w: &Tensor, x: &Tensor| by_rows(scan(x, w, |x, w| ((x * w).tanh(), ())).0);
-    let (mesh, inputs) = (start("x=1"), (floats([0.5, 2.0, -1.0]), iota([5]) / 4));
+    let mesh = start("x=1");
+    let inputs = (floats([0.5, 2.0, -1.0]), iota([5]) / 4);
     let found = differentiate(options(&mesh, 2, "1f1b", &[]), &inputs, loss).unwrap();
     assert_close(&flat(&found), &flat(&value_and_grad_batched(&inputs.0, &inputs.1, loss)), 1e-6);
 }
@@ -252,9 +257,10 @@ fn plan(axes: &str, rows: usize, microbatches: usize, schedule: &str) -> Plan {
         optimizer.update(net, &gradients);
         loss
     });
-    let (net, spec) =
-        (Net::new(4, 32), if axes.contains("data") { spec!["data", _] } else { spec![_, _] });
-    let (state, ids) = ((AdamW::new(&net, 0.1), net), tokens(rows).mark_sharding(&mesh, spec));
+    let net = Net::new(4, 32);
+    let spec = if axes.contains("data") { spec!["data", _] } else { spec![_, _] };
+    let state = (AdamW::new(&net, 0.1), net);
+    let ids = tokens(rows).mark_sharding(&mesh, spec);
     Plan::new(
         &step.with(options(&mesh, microbatches, schedule, &[])).computation(&state, &ids).unwrap(),
         &Target::cpu(),

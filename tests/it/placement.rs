@@ -9,7 +9,8 @@ use crate::support::*;
 #[test]
 fn the_same_devices_in_another_order_go_together() {
     start("x=4");
-    let (plain, mixed) = (line(&[0, 1, 2, 3]), line(&[2, 0, 3, 1]));
+    let plain = line(&[0, 1, 2, 3]);
+    let mixed = line(&[2, 0, 3, 1]);
     let [a, b] = [&plain, &mixed].map(|mesh| iota([8]).mark_sharding(mesh, spec![_]));
     (a.clone(), b.clone()).wait().unwrap();
     let moves = || [Metric::TransferToDeviceTime, Metric::TransferBetweenDevicesTime].map(count);
@@ -32,7 +33,8 @@ fn marking_and_clearing_leave_the_original() {
     let mesh = start("x=2,y=2");
     let rows = iota([3, 4]).mark_sharding(&mesh, spec!["x", _]);
     rows.wait().unwrap();
-    let (columns, whole) = (rows.mark_sharding(&mesh, spec![_, ("y", "x")]), rows.clear_sharding());
+    let columns = rows.mark_sharding(&mesh, spec![_, ("y", "x")]);
+    let whole = rows.clear_sharding();
     let back = columns.reshard(&rows.placement().unwrap());
     for (tensor, spec) in [
         (rows, spec!["x", _]),
@@ -112,7 +114,8 @@ fn zero1_halves_the_moments_and_changes_no_value() {
         assert!(state.1.weight.placement().unwrap().sharding().is_replicated());
         (bytes, values(&state.1.weight))
     };
-    let (plain, split) = (run(false), run(true));
+    let plain = run(false);
+    let split = run(true);
     assert_eq!((plain.0, split.0), ([2 * 56 * 4; 2], [56 * 4; 2]));
     assert_close(&split.1, &plain.1, 1e-5);
 }

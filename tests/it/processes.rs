@@ -23,7 +23,8 @@ const FOLDER: &str = "MESHLOOM_TEST_FOLDER";
 fn launch(count: usize, seconds: u64, body: impl FnOnce(usize, &Path)) -> Option<(bool, String)> {
     let job = meshloom::mpi::start(Duration::from_secs(seconds)).unwrap();
     if let Some(communicator) = job.communicator() {
-        let (mut settings, process) = (settings(&[]), communicator.process());
+        let mut settings = settings(&[]);
+        let process = communicator.process();
         settings.client.communicator = Some(communicator);
         let current = Runtime::start(settings).unwrap().enter();
         body(process, std::env::var(FOLDER).unwrap().as_ref());
@@ -33,7 +34,8 @@ fn launch(count: usize, seconds: u64, body: impl FnOnce(usize, &Path)) -> Option
     }
     let loopback = "--allow-run-as-root --oversubscribe --bind-to none --mca btl self,tcp \
                     --mca btl_tcp_if_include lo --mca oob_tcp_if_include lo -np";
-    let (folder, mut mpirun) = (tempfile::tempdir().unwrap(), Command::new("mpirun"));
+    let folder = tempfile::tempdir().unwrap();
+    let mut mpirun = Command::new("mpirun");
     mpirun.env(FOLDER, folder.path()).args(loopback.split_whitespace()).arg(count.to_string());
     mpirun.arg(std::env::current_exe().unwrap()).args([
         std::thread::current().name().unwrap(),

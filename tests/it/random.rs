@@ -8,7 +8,8 @@ use crate::support::*;
 #[test]
 fn every_layout_draws_the_same_bits() {
     let draw = |mesh: &Mesh, spec: Spec| {
-        let (key, ones) = (Key::new(7), Tensor::ones([6, 10]));
+        let key = Key::new(7);
+        let ones = Tensor::ones([6, 10]);
         let drawn =
             [Rng::new(7).normal([6, 10], 1.0), key.normal([6, 10]), dropout(&ones, 0.5, &key)];
         drawn.map(|tensor| values(&tensor.mark_sharding(mesh, spec.clone())))
@@ -24,7 +25,8 @@ fn every_layout_draws_the_same_bits() {
 #[test]
 fn layers_differ_from_each_other_and_not_by_stage() {
     let layers = |axes| {
-        let (mesh, mut rng) = (start(axes), Rng::new(3));
+        let mesh = start(axes);
+        let mut rng = Rng::new(3);
         let stage = |layer: usize| mesh.sub_mesh(0, layer * mesh.axis(0).size() / 4);
         [0, 1, 2, 3].map(|layer| {
             values(&rng.normal([3, 3], 1.0).mark_sharding(&stage(layer), spec!["x", _]))
@@ -38,8 +40,10 @@ fn layers_differ_from_each_other_and_not_by_stage() {
 #[test]
 fn draws_have_the_right_moments() {
     start("x=1");
-    let (shape, third) = ([50, 20, 40], 1.0 / 3.0);
-    let (key, mut rng) = (Key::new(1), Rng::new(1));
+    let shape = [50, 20, 40];
+    let third = 1.0 / 3.0;
+    let key = Key::new(1);
+    let mut rng = Rng::new(1);
     let drawn = [
         (key.normal(shape), 1.0),
         (key.uniform(shape) * 2 - 1, third),

@@ -82,7 +82,8 @@ fn existing_tensors_are_replicated_only_on_request() {
 #[test]
 fn two_threads_keep_different_modes() {
     start_with_four_devices();
-    let (runtime, both_set) = (Runtime::current().unwrap(), std::sync::Barrier::new(2));
+    let runtime = Runtime::current().unwrap();
+    let both_set = std::sync::Barrier::new(2);
     let double = compile(|x: &Tensor| x * 2);
     let work = |spmd: bool| {
         let _current = runtime.enter();

@@ -55,7 +55,8 @@ pub(crate) fn ints<const N: usize>(values: [i32; N]) -> Tensor {
 /// The elements, once every replica of every shard is known to agree.
 #[track_caller]
 pub(crate) fn values(tensor: &Tensor) -> Vec<f64> {
-    let (shards, whole) = (tensor.local_shards().unwrap(), tensor.to_literal().unwrap());
+    let shards = tensor.local_shards().unwrap();
+    let whole = tensor.to_literal().unwrap();
     for shard in shards {
         let mut expected = Literal::zeros(shard.data.ty().clone());
         whole.read(&shard.indices, expected.bytes_mut()).unwrap();

@@ -98,7 +98,8 @@ fn a_resumed_run_equals_an_unbroken_one() {
     });
     let unbroken = train(&recipe, "data=2").map(|numbers| numbers[3..].to_vec());
     for (axes, tolerance) in [("data=2", 0.0), ("fsdp=4", 2e-5), ("data=1", 2e-5)] {
-        let (folder, mut recipe) = (tempfile::tempdir().unwrap(), recipe.clone());
+        let folder = tempfile::tempdir().unwrap();
+        let mut recipe = recipe.clone();
         (recipe.checkpoint_dir, recipe.steps) = (Some(folder.path().into()), 3);
         train(&recipe, "data=2");
         assert_says(reports(&recipe, axes), &["step-00000003 is there already"]);

@@ -54,10 +54,12 @@ fn an_odd_vocabulary_is_really_split() {
 
 #[test]
 fn one_dimension_over_two_axes_keeps_its_order() {
-    let (mesh, folder) = (start("d=2,t=2"), tempfile::tempdir().unwrap());
+    let mesh = start("d=2,t=2");
+    let folder = tempfile::tempdir().unwrap();
     let mut checkpoints = meshloom::checkpoint::Checkpoints::new(folder.path());
     for n in 1..=9 {
-        let (mut moved, mut computed) = (iota([n]), iota([n]));
+        let mut moved = iota([n]);
+        let mut computed = iota([n]);
         for spec in [
             spec!["t"],
             spec![("t", "d")],

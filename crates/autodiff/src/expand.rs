@@ -133,7 +133,9 @@ fn weighted(b: &mut Builder, body: &Graph, x: &[Value], wrt: usize) -> Result<Va
 /// Adds the forward pass, and leaves the builder at the origin of the loss.
 fn record<'g>(b: &mut Builder, body: &'g Graph, x: &[Value], wrt: &[usize]) -> Result<Tape<'g>> {
     let mut active = vec![false; x.len()];
-    wrt.iter().for_each(|&place| active[place] = true);
+    for &place in wrt {
+        active[place] = true;
+    }
     let tape = Tape::record(b, body, x, &active, None)?;
     if let Some(loss) = body.producer(body.outputs()[0]) {
         b.origin = loss.origin.clone();

@@ -10,13 +10,10 @@ use meshloom_ir::{Builder, Graph, Node, Op, Value, ValueMap};
 /// `layers.3`, with the nodes among them that depend on no parameter.
 pub fn remat_layers(body: &Graph) -> Graph {
     let nodes = body.nodes();
-    let mut last_use = vec![0; body.value_count()];
-    for (at, node) in nodes.iter().enumerate() {
-        node.operands.iter().for_each(|operand| last_use[operand.index()] = at);
-    }
-    body.outputs().iter().for_each(|output| last_use[output.index()] = nodes.len());
+    let last_uses = body.last_uses();
 
-    let (mut b, mut map) = (Builder::new(), ValueMap::new(body));
+    let mut b = Builder::new();
+    let mut map = ValueMap::new(body);
     map.bind(body.inputs(), &b.inputs(body.types(body.inputs())));
     let mut at = 0;
     while let Some(node) = nodes.get(at) {
@@ -27,7 +24,7 @@ pub fn remat_layers(body: &Graph) -> Graph {
             continue;
         };
         let defined = nodes[run.clone()].iter().flat_map(|node| &node.results);
-        let leaving: Vec<_> = defined.copied().filter(|v| last_use[v.index()] >= run.end).collect();
+        let leaving: Vec<_> = defined.copied().filter(|&v| last_uses[v] >= run.end).collect();
         let (region, entering) = extract(body, run.clone(), &leaving);
         map.bind(&leaving, &b.node(Op::Remat, &map.all(&entering), vec![Arc::new(region)]));
         at = run.end;
@@ -35,8 +32,12 @@ pub fn remat_layers(body: &Graph) -> Graph {
     b.finish(map.all(body.outputs())).expect("regrouping nodes keeps their types")
 }
 
+/// The nodes of the layer that begins at `start`, if one does.
 fn layer_from(nodes: &[Node], start: usize) -> Option<Range<usize>> {
-    let layer = nodes[start].origin.layer().filter(|_| nodes[start].op != Op::Boundary)?;
+    if nodes[start].op == Op::Boundary {
+        return None;
+    }
+    let layer = nodes[start].origin.layer()?;
     let within = |node: &Node| node.origin.layer() == Some(layer);
     let goes_on = |node: &&Node| {
         let same_stage = node.origin.stage == nodes[start].origin.stage;
@@ -48,7 +49,9 @@ fn layer_from(nodes: &[Node], start: usize) -> Option<Range<usize>> {
 
 /// The nodes in `run` as a graph that returns `outputs`, and the values that it takes.
 fn extract(graph: &Graph, run: Range<usize>, outputs: &[Value]) -> (Graph, Vec<Value>) {
-    let (mut b, mut map, mut entering) = (Builder::new(), ValueMap::new(graph), Vec::new());
+    let mut b = Builder::new();
+    let mut map = ValueMap::new(graph);
+    let mut entering = Vec::new();
     for node in &graph.nodes()[run] {
         b.origin = node.origin.clone();
         for &operand in &node.operands {

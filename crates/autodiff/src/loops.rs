@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use meshloom_ir::{BinaryOp, Builder, DType, Direction, Graph, Node, Op, Scalar, Type, Value};
+use meshloom_ir::{BinaryOp, Builder, DType, Direction, Graph, Node, Op, Type, Value};
 
 use crate::Result;
 use crate::rules::Visit;
@@ -36,12 +36,14 @@ impl Loop {
         x: &[Value],
         wanted: &[bool],
     ) -> Result<Option<Self>> {
-        let Some(trips) = trips(b, node, x).filter(|&trips| trips > 0) else { return Ok(None) };
+        let Some(trips) = b.trip_count(node, x).filter(|&trips| trips > 0) else { return Ok(None) };
         let body = &node.regions[1];
         let mut active = wanted.to_vec();
         for _ in 0..x.len() {
             let reached = flags(&activity(body, &active), body.outputs());
-            active.iter_mut().zip(reached).for_each(|(flag, reached)| *flag |= reached);
+            for (flag, reached) in active.iter_mut().zip(reached) {
+                *flag |= reached;
+            }
         }
         let step_back = pullback_graph(body, &active, &active, &node.origin)?;
         let uses = step_back.use_counts();
@@ -99,20 +101,6 @@ impl Loop {
         })?;
         Ok(spread(&self.active, &results))
     }
-}
-
-/// The number of trips of a loop that counts up by one between constants.
-fn trips(graph: &Graph, node: &Node, x: &[Value]) -> Option<usize> {
-    let (condition, body) = (&node.regions[0], &node.regions[1]);
-    let test = condition.producer(condition.outputs()[0]);
-    let test = test.filter(|test| test.op == Op::Compare(Direction::Lt))?;
-    let counter = condition.inputs().iter().position(|&input| input == test.operands[0])?;
-    let next = body.producer(body.outputs()[counter])?;
-    let counts_up = next.op == Op::Binary(BinaryOp::Add)
-        && next.operands[0] == body.inputs()[counter]
-        && body.splat(next.operands[1]) == Some(Scalar::Int(1));
-    let (start, end) = (graph.splat(x[counter])?.int(), condition.splat(test.operands[1])?.int());
-    usize::try_from((end - start).max(0)).ok().filter(|_| counts_up)
 }
 
 /// A loop of `trips` trips. `body` gets the trip's number and the state.

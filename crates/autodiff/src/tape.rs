@@ -103,26 +103,28 @@ impl<'g> Tape<'g> {
         b: &mut Builder,
         sums: &mut Cotangents,
         of: &[Value],
-        addends: &[Option<Value>],
+        contributions: &[Option<Value>],
     ) {
-        for (value, &addend) in of.iter().zip(addends) {
-            if let Some(addend) = addend.filter(|_| self.active[value.index()]) {
+        for (value, &contribution) in of.iter().zip(contributions) {
+            if self.active[value.index()]
+                && let Some(contribution) = contribution
+            {
                 let sum = &mut sums[value.index()];
-                *sum = Some(sum.map_or(addend, |sum| add(b, sum, addend)));
+                *sum = Some(sum.map_or(contribution, |sum| add(b, sum, contribution)));
             }
         }
     }
 }
 
-fn add(b: &mut Builder, sum: Value, addend: Value) -> Value {
-    let dtype = b.ty(sum).dtype.max(b.ty(addend).dtype);
+fn add(b: &mut Builder, sum: Value, contribution: Value) -> Value {
+    let dtype = b.ty(sum).dtype.max(b.ty(contribution).dtype);
     let sum = b.convert(sum, dtype);
-    let addend = b.convert(addend, dtype);
+    let contribution = b.convert(contribution, dtype);
     // A block among zeros is added in place, or a loop over slices would take quadratic time.
     let is_zero = |value| b.splat(value).is_some_and(|fill| fill.float() == 0.0);
     let is_block = |node: &&Node| node.op == Op::DynamicUpdate && is_zero(node.operands[0]);
-    let Some(update) = b.producer(addend).filter(is_block).cloned() else {
-        return b.add(sum, addend);
+    let Some(update) = b.producer(contribution).filter(is_block).cloned() else {
+        return b.add(sum, contribution);
     };
     let block = update.operands[1];
     let start = &update.operands[2..];

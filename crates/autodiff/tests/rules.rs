@@ -133,10 +133,12 @@ fn reductions() {
 #[test]
 fn indexing() {
     check(&[&[5], &[2]], |b, x| {
-        let (inside, outside) = (ints(b, &[], &[2]), ints(b, &[], &[9]));
-        let (block, other) =
-            (b.dynamic_slice(x[0], &[outside], &[2]), b.dynamic_slice(x[0], &[inside], &[2]));
-        let (block, factor) = (b.mul(block, x[1]), b.mul(other, x[1]));
+        let inside = ints(b, &[], &[2]);
+        let outside = ints(b, &[], &[9]);
+        let block = b.dynamic_slice(x[0], &[outside], &[2]);
+        let other = b.dynamic_slice(x[0], &[inside], &[2]);
+        let block = b.mul(block, x[1]);
+        let factor = b.mul(other, x[1]);
         let sum = b.add(block, factor);
         b.dynamic_update(x[0], sum, &[inside])
     });

@@ -3,9 +3,14 @@
 use meshloom_ir::{Graph, Op};
 use meshloom_mesh::{Mesh, MeshShape};
 use meshloom_pipeline::Job;
+use meshloom_spmd::Request;
+
+use crate::Options;
 
 const MOST_STAGES: usize = 16;
 const MOST_MICROBATCHES: usize = 64;
+/// With so many microbatches for each rank, the bubble is under an eighth of the work.
+const MICROBATCHES_PER_RANK: usize = 8;
 /// The largest minor axis of a mesh with two.
 const MOST_MINOR: usize = 64;
 
@@ -26,86 +31,126 @@ impl Family {
     }
 }
 
-/// Ladders of families. Each rung takes less memory than the one before, and more time.
+/// Families that differ only in their number of microbatches, which doubles from each to the next. So
+/// each takes less memory than the one before, and more time.
+pub(crate) type Series = Vec<Family>;
+
+/// A choice of the pipeline's axis, with the meshes that have it.
+struct Arrangement {
+    stage_axis: Option<String>,
+    meshes: Vec<Mesh>,
+}
+
+/// All families to try, with those that the job itself asks for first.
 ///
 /// Whatever the job already asks for is kept. Stages are tried only across slow links.
-pub(crate) fn ladders(
+pub(crate) fn all_series(
     graph: &Graph,
     job: &Job,
-    reshape: bool,
+    options: &Options,
     short_of_memory: bool,
-) -> Vec<Vec<Family>> {
+) -> Vec<Series> {
     let trains =
         graph.any(&|node| matches!(node.op, Op::Gradient { .. } | Op::Batched { wrt: 1.., .. }));
-    let mut batches = graph.nodes().iter().filter_map(|node| match node.op {
-        Op::Batched { wrt, batch: 1.. } if wrt > 0 => Some(graph.shape(node.operands[wrt])[0]),
-        _ => None,
-    });
-    let rows = batches.next().filter(|_| batches.next().is_none()).unwrap_or(1);
-    let remats: &[bool] = if job.remat || !trains { &[job.remat] } else { &[false, true] };
-    let mut ladders = Vec::new();
-    for (axis, meshes) in arrangements(job, reshape, rows > 1) {
+    let rows = batch_rows(graph);
+    let can_pipeline = rows > 1;
+    let arrangements = if job.pipelining.axis.is_some() {
+        let meshes = vec![job.request.mesh.clone()];
+        vec![Arrangement { stage_axis: job.pipelining.axis.clone(), meshes }]
+    } else if options.reshape_mesh {
+        reshaped_meshes(job, can_pipeline)
+    } else {
+        given_mesh(job, can_pipeline)
+    };
+
+    let mut all = Vec::new();
+    for Arrangement { stage_axis, meshes } in arrangements {
         let mesh = &meshes[0];
-        let ranks =
-            axis.as_ref().and_then(|name| mesh.named_axis(name).ok()).map_or(1, |axis| axis.size());
-        let most = rows.min(MOST_MICROBATCHES);
-        // A pipeline needs many microbatches to fill it; without one they only save memory.
-        let fewest = if ranks > 1 { (8 * ranks).min(most) } else { 1 };
-        let doubling = std::iter::successors(Some(fewest), |&count| {
-            Some(2 * count).filter(|&next| next <= most)
-        });
-        let counts: Vec<_> = if job.pipelining.microbatches > 1 {
-            vec![job.pipelining.microbatches]
-        } else {
-            doubling.collect()
-        };
+        let axis = stage_axis.as_ref().and_then(|name| mesh.named_axis(name).ok());
+        let ranks = axis.map_or(1, |axis| axis.size());
+        let mut remats = if job.remat || !trains { vec![job.remat] } else { vec![false, true] };
         // The sooner a good plan is known, the more families can be passed over.
-        let mut remats = remats.to_vec();
         if ranks == 1 && short_of_memory {
             remats.reverse();
         }
         for remat in remats {
-            let family = |&microbatches: &usize| {
+            let mut series = Series::new();
+            for microbatches in microbatch_counts(job, rows, ranks) {
                 let mut job = job.clone();
-                (job.remat, job.request.mesh) = (remat, mesh.clone());
-                (job.pipelining.axis, job.pipelining.microbatches) = (axis.clone(), microbatches);
-                Family { job, meshes: meshes.clone(), ranks }
-            };
-            ladders.push(counts.iter().map(family).collect());
+                job.remat = remat;
+                job.request.mesh = mesh.clone();
+                job.pipelining.axis = stage_axis.clone();
+                job.pipelining.microbatches = microbatches;
+                series.push(Family { job, meshes: meshes.clone(), ranks });
+            }
+            all.push(series);
         }
     }
-    ladders
+    all
 }
 
-/// Each choice of a pipeline's axis, with the meshes that have it.
-fn arrangements(job: &Job, reshape: bool, can_pipeline: bool) -> Vec<(Option<String>, Vec<Mesh>)> {
-    let (mesh, target) = (&job.request.mesh, &job.request.target);
-    if job.pipelining.axis.is_some() {
-        return vec![(job.pipelining.axis.clone(), vec![mesh.clone()])];
+/// The rows of the batch, or 1 if the graph cannot be cut into microbatches.
+fn batch_rows(graph: &Graph) -> usize {
+    let mut batches = Vec::new();
+    for node in graph.nodes() {
+        if let Op::Batched { wrt: wrt @ 1.., batch: 1.. } = node.op {
+            batches.push(graph.shape(node.operands[wrt])[0]);
+        }
     }
-    let slow = |axis| can_pipeline && target.link(&[axis]) != target.fast;
-    if !reshape {
-        let staged = (0..mesh.rank())
-            .filter(|&index| slow(mesh.axis(index)))
-            .map(|index| Some(mesh.axis_name(index).into()));
-        return [None].into_iter().chain(staged).map(|axis| (axis, vec![mesh.clone()])).collect();
+    if let [rows] = batches[..] { rows } else { 1 }
+}
+
+fn microbatch_counts(job: &Job, rows: usize, ranks: usize) -> Vec<usize> {
+    if job.pipelining.microbatches > 1 {
+        return vec![job.pipelining.microbatches];
     }
-    let divisors = |count: usize, most: usize| {
-        (1..=most.min(count)).filter(move |&size| count.is_multiple_of(size))
-    };
-    let with_stages = |stages: usize| {
-        let rest = mesh.size() / stages;
-        let shape = |minor: usize| {
-            let axes = [("stage", stages), ("x", rest / minor), ("y", minor)];
-            MeshShape::new(axes.into_iter().filter(|axis| axis.1 > 1 || axis.0 == "x")).ok()
-        };
-        // One axis is the mesh whose minor one has a single device.
-        let shapes = divisors(rest, MOST_MINOR.min(rest / 2).max(1)).filter_map(shape);
-        let meshes =
-            shapes.filter_map(|shape| Mesh::with_shape(mesh.devices().iter().copied(), shape).ok());
-        ((stages > 1).then(|| "stage".into()), meshes.collect())
-    };
+    let most = rows.min(MOST_MICROBATCHES);
+    // A pipeline needs many microbatches to fill it; without one they only save memory.
+    let fewest = if ranks > 1 { (MICROBATCHES_PER_RANK * ranks).min(most) } else { 1 };
+    let doubled = |&count: &usize| (2 * count <= most).then_some(2 * count);
+    std::iter::successors(Some(fewest), doubled).collect()
+}
+
+/// The job's mesh without stages, and with stages along each axis whose links are slow.
+fn given_mesh(job: &Job, can_pipeline: bool) -> Vec<Arrangement> {
+    let Request { mesh, target, .. } = &job.request;
+    let mut all = vec![Arrangement { stage_axis: None, meshes: vec![mesh.clone()] }];
+    for index in 0..mesh.rank() {
+        if can_pipeline && target.link(&[mesh.axis(index)]) != target.fast {
+            let stage_axis = Some(mesh.axis_name(index).into());
+            all.push(Arrangement { stage_axis, meshes: vec![mesh.clone()] });
+        }
+    }
+    all
+}
+
+/// The job's devices as `stage` by `x` by `y`: first without stages, then from the most stages down.
+fn reshaped_meshes(job: &Job, can_pipeline: bool) -> Vec<Arrangement> {
+    let Request { mesh, target, .. } = &job.request;
     let islands = if can_pipeline { mesh.size().div_ceil(target.island) } else { 1 };
-    let staged = Vec::from_iter(divisors(mesh.size(), islands.min(MOST_STAGES)).skip(1));
-    [1].into_iter().chain(staged.into_iter().rev()).map(with_stages).collect()
+    let mut stage_counts = divisors(mesh.size(), islands.min(MOST_STAGES));
+    stage_counts[1..].reverse();
+
+    let mut all = Vec::new();
+    for stages in stage_counts {
+        let rest = mesh.size() / stages;
+        let mut meshes = Vec::new();
+        // A mesh of one axis is the one whose minor axis has a single device.
+        for minor in divisors(rest, MOST_MINOR.min(rest / 2).max(1)) {
+            let axes = [("stage", stages), ("x", rest / minor), ("y", minor)];
+            let axes = axes.into_iter().filter(|&(name, size)| size > 1 || name == "x");
+            if let Ok(shape) = MeshShape::new(axes)
+                && let Ok(mesh) = Mesh::with_shape(mesh.devices().iter().copied(), shape)
+            {
+                meshes.push(mesh);
+            }
+        }
+        all.push(Arrangement { stage_axis: (stages > 1).then(|| "stage".into()), meshes });
+    }
+    all
+}
+
+/// The divisors of `count` up to `most`, from 1.
+fn divisors(count: usize, most: usize) -> Vec<usize> {
+    (1..=most.min(count)).filter(|&size| count.is_multiple_of(size)).collect()
 }

@@ -3,10 +3,10 @@
 
 use meshloom_ir::Graph;
 use meshloom_mesh::{Mesh, MeshShape};
-use meshloom_pipeline::{Expanded, Job, Lowered};
+use meshloom_pipeline::{Estimate, Expanded, Job, Lowered};
 use meshloom_spmd::{Freedom, Request, Score, explore};
 
-use crate::families::{Family, ladders};
+use crate::families::{Family, Series, all_series};
 use crate::{Error, Result};
 
 /// The prices on memory, as the times that a held byte could be sent over the fast links instead.
@@ -14,9 +14,14 @@ use crate::{Error, Result};
 const PRICES: [f64; 4] = [1e-4, 0.3, 3.0, 30.0];
 /// The price at which any time is given up for memory.
 const ANY_PRICE: f64 = 1e4;
-/// The most plans of one family that are compiled, and the most meshes that go up a ladder.
+/// The most plans of one family that are compiled.
 const COMPILED: usize = 3;
-const CLIMBERS: usize = 3;
+/// How many of a family's best meshes are tried again with more microbatches.
+const MESHES_KEPT: usize = 3;
+/// A higher price counts as another plan only if it brings the memory down to this part.
+const WORTHWHILE_SAVING: f64 = 0.99;
+/// Once a price has left a plan at this multiple of the limit, a higher one will not make it fit.
+const HOPELESS_LOAD: f64 = 2.0;
 /// How far a score may be off: plans that it puts this far past the limit or the best still count.
 const MEMORY_DOUBT: f64 = 1.25;
 const TIME_DOUBT: f64 = 1.01;
@@ -70,17 +75,22 @@ pub fn search(graph: &Graph, job: &Job, options: &Options) -> Result<Found> {
     let _span = tracing::info_span!("search").entered();
     let limit = options.memory_limit.or(job.request.target.memory).unwrap_or(u64::MAX);
     let mut state = Search { graph, limit, best: None, seen: Vec::new() };
-    let ladders = ladders(graph, job, options.reshape_mesh, limit < u64::MAX);
-    for (number, ladder) in ladders.iter().enumerate() {
-        match state.climb(ladder) {
+    let all = all_series(graph, job, options, limit < u64::MAX);
+    for (number, series) in all.iter().enumerate() {
+        match state.try_series(series) {
             // What the job itself asks for must work. A choice of the search's need not.
             Err(error) if number == 0 && state.seen.is_empty() => return Err(error),
             Err(error) => tracing::debug!(%error, "a family does not apply"),
             Ok(()) => {}
         }
     }
-    let (chosen, lowered) = state.best.take().map_or_else(|| state.leanest(&ladders), Ok)?;
-    if let (Some(limit), false) = (options.memory_limit, chosen.fits) {
+    let (chosen, lowered) = match state.best.take() {
+        Some(best) => best,
+        None => state.leanest(&all)?,
+    };
+    if let Some(limit) = options.memory_limit
+        && !chosen.fits
+    {
         return Err(Error::DoesNotFit { limit, needed: chosen.peak_bytes });
     }
     Ok(Found { lowered, candidates: ranked(chosen, state.seen) })
@@ -88,14 +98,17 @@ pub fn search(graph: &Graph, job: &Job, options: &Options) -> Result<Found> {
 
 /// One plan for each mesh and family, the chosen one first.
 fn ranked(chosen: Candidate, mut others: Vec<Candidate>) -> Vec<Candidate> {
-    let time = |own: &Candidate| (!own.fits, own.seconds.to_bits());
-    others.sort_by_key(|own| (!own.compiled, time(own)));
+    let time = |plan: &Candidate| (!plan.fits, plan.seconds.to_bits());
+    others.sort_by_key(|plan| (!plan.compiled, time(plan)));
     let mut all = vec![chosen];
     for other in others {
-        let key = |own: &Candidate| {
-            (own.mesh.clone(), own.stage_axis.clone(), own.microbatches, own.remat)
+        let has_same_choices = |plan: &Candidate| {
+            plan.mesh == other.mesh
+                && plan.stage_axis == other.stage_axis
+                && plan.microbatches == other.microbatches
+                && plan.remat == other.remat
         };
-        if all.iter().all(|own| key(own) != key(&other)) {
+        if !all.iter().any(has_same_choices) {
             all.push(other);
         }
     }
@@ -119,24 +132,24 @@ struct Trial {
 }
 
 impl Search<'_> {
-    /// Goes up a ladder until a family's fastest plan fits, since the next would only be slower.
-    fn climb(&mut self, ladder: &[Family]) -> Result<()> {
-        let (mut meshes, mut rung) = (ladder[0].meshes.clone(), 0);
-        while let Some(family) = ladder.get(rung) {
+    /// Adds microbatches until a family's fastest plan fits, since the next would only be slower.
+    fn try_series(&mut self, series: &Series) -> Result<()> {
+        let mut meshes = series[0].meshes.clone();
+        let mut at = 0;
+        while let Some(family) = series.get(at) {
             let expanded = Expanded::new(self.graph, &family.job)?;
             let trials = self.score(family, &expanded, &meshes, &PRICES)?;
-            self.seen.extend(trials.iter().map(|own| candidate(family, own, self.limit)));
+            self.seen.extend(trials.iter().map(|trial| candidate(family, trial, self.limit)));
             if self.weigh(family, &expanded, &trials)? {
                 break;
             }
-            // Each rung at best halves the memory, so those that cannot be enough are skipped.
-            let least = trials.iter().map(|own| own.bytes).fold(f64::INFINITY, f64::min);
-            let skipped =
-                ((least / self.limit as f64).log2() as usize).min(ladder.len() - 1 - rung);
-            rung += skipped.max(1);
+            // Each family at best halves the memory, so those that cannot be enough are skipped.
+            let least = trials.iter().map(|trial| trial.bytes).fold(f64::INFINITY, f64::min);
+            let halvings = (least / self.limit as f64).log2() as usize;
+            at += halvings.min(series.len() - 1 - at).max(1);
             meshes.clear();
             for trial in trials {
-                if meshes.len() < CLIMBERS && !meshes.contains(&trial.mesh) {
+                if meshes.len() < MESHES_KEPT && !meshes.contains(&trial.mesh) {
                     meshes.push(trial.mesh);
                 }
             }
@@ -147,7 +160,9 @@ impl Search<'_> {
     /// Compiles the trials that may beat the best. Says whether the fastest either fits or loses.
     fn weigh(&mut self, family: &Family, expanded: &Expanded, trials: &[Trial]) -> Result<bool> {
         // A compiled plan shows how far the scores of its family are off.
-        let (mut memory_error, mut time_error, mut compiled) = (1.0 / MEMORY_DOUBT, 1.0, 0);
+        let mut memory_error = 1.0 / MEMORY_DOUBT;
+        let mut time_error = 1.0;
+        let mut compiled = 0;
         let mut settled = trials[0].seconds > self.to_beat();
         for (place, trial) in trials.iter().enumerate() {
             if trial.seconds * time_error > self.to_beat() || compiled == COMPILED {
@@ -174,24 +189,21 @@ impl Search<'_> {
 
     /// The plan with the least memory. It does not depend on the limit, so its size is a limit that
     /// works.
-    fn leanest<'f>(&mut self, ladders: &'f [Vec<Family>]) -> Result<(Candidate, Lowered)> {
-        let mut all = Vec::new();
-        for ladder in ladders {
-            // The first rung stands in when the graph takes no microbatches.
-            let expand =
-                |family: &'f Family| Some((family, Expanded::new(self.graph, &family.job).ok()?));
-            let Some((family, expanded)) =
-                ladder.last().and_then(expand).or_else(|| expand(&ladder[0]))
-            else {
-                continue;
-            };
-            let trials = self.score(family, &expanded, &family.meshes, &[ANY_PRICE])?;
-            all.extend(trials.into_iter().map(|trial| (family, trial)));
+    fn leanest<'f>(&mut self, all: &'f [Series]) -> Result<(Candidate, Lowered)> {
+        let expand = |family: &'f Family| {
+            Expanded::new(self.graph, &family.job).ok().map(|expanded| (family, expanded))
+        };
+        let mut trials = Vec::new();
+        for series in all {
+            // The first family stands in when the graph takes no microbatches.
+            let leanest = series.last().and_then(expand).or_else(|| expand(&series[0]));
+            let Some((family, expanded)) = leanest else { continue };
+            for trial in self.score(family, &expanded, &family.meshes, &[ANY_PRICE])? {
+                trials.push((family, trial));
+            }
         }
-        let (family, trial) = all
-            .iter()
-            .min_by(|a, b| a.1.bytes.total_cmp(&b.1.bytes))
-            .expect("the job itself compiles");
+        let leanest = trials.iter().min_by(|(_, a), (_, b)| a.bytes.total_cmp(&b.bytes));
+        let (family, trial) = leanest.expect("the job itself compiles");
         self.compile(family, &Expanded::new(self.graph, &family.job)?, trial)
     }
 
@@ -205,7 +217,8 @@ impl Search<'_> {
         prices: &[f64],
     ) -> Result<Vec<Trial>> {
         let _span = tracing::info_span!("score").entered();
-        let (ranks, microbatches) = (family.ranks as f64, family.job.pipelining.microbatches);
+        let ranks = family.ranks as f64;
+        let microbatches = family.job.pipelining.microbatches;
         let explorer = |score: &dyn Fn(&Request) -> Score| {
             let mut trials: Vec<Trial> = Vec::new();
             for mesh in meshes {
@@ -216,13 +229,15 @@ impl Search<'_> {
                         + ranks.min(microbatches as f64) * score.microbatch_bytes)
                         / ranks;
                     tracing::debug!(%mesh, family.job.remat, microbatches, price, seconds, bytes);
-                    if step == 0 || trials.last().is_some_and(|last| bytes < 0.99 * last.bytes) {
+                    if step == 0
+                        || trials.last().is_some_and(|last| bytes < WORTHWHILE_SAVING * last.bytes)
+                    {
                         trials.push(Trial { mesh: mesh.clone(), price, seconds, bytes });
                     }
                     let load = bytes / self.limit as f64;
                     if seconds > self.to_beat()
                         || load * MEMORY_DOUBT.powi(2) < 1.0
-                        || (step > 0 && load > 2.0)
+                        || (step > 0 && load > HOPELESS_LOAD)
                     {
                         break;
                     }
@@ -244,7 +259,7 @@ impl Search<'_> {
         let lowered =
             expanded.lower(&trial.mesh, &request(family, expanded, &trial.mesh, trial.price)?)?;
         let estimate = lowered.estimate(&family.job.request.target);
-        let (seconds, peak_bytes) = (estimate.seconds, estimate.peak_bytes);
+        let Estimate { seconds, peak_bytes, .. } = estimate;
         tracing::debug!(mesh = %trial.mesh, trial.price, seconds, peak_bytes, "compiled");
         let plan = Candidate {
             seconds,

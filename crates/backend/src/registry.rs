@@ -63,7 +63,8 @@ pub fn connect(name: &str, options: &ClientOptions) -> Result<Box<dyn Client>> {
 /// Compiles `program` with the vendor's compiler for `target`, which need not be present, and
 /// returns the most bytes that a device will hold. A program that does not fit is an error.
 pub fn compile_for(target: &Target, program: &Program, options: &ClientOptions) -> Result<u64> {
-    let (name, used) = (&target.name, program.devices.len());
+    let name = &target.name;
+    let used = program.devices.len();
     let Some(compile) = find(target.backend())?.cross_compiler else {
         return Err(Error::Argument(format!("`{name}` has no compiler that runs ahead of time")));
     };

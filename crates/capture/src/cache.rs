@@ -33,12 +33,11 @@ struct Variant<S, R> {
 
 impl<S: Tree, R: Tree> Cache<S, R> {
     pub(crate) fn new() -> Self {
-        let (variants, misses) = (Vec::new(), Vec::new());
         Self {
-            variants,
+            variants: Vec::new(),
             countdown: 0,
             traces: 0,
-            misses,
+            misses: Vec::new(),
             warned_of_layout: false,
             warned_of_break: false,
         }
@@ -63,12 +62,15 @@ impl<S: Tree, R: Tree> Cache<S, R> {
             variant.runtime.same_mode(runtime) && variant.guards.hold(arguments)
         };
         let fits = |variant: &Variant<S, R>| {
-            variant.program.iter().all(|own| own.strays(tensors).next().is_none())
+            variant
+                .program
+                .as_ref()
+                .is_none_or(|program| program.layout_mismatches(tensors).next().is_none())
         };
         let current = self.variants.iter().position(applies);
         let found = match current {
             Some(current) if self.countdown == 0 => {
-                self.admit_strays(runtime, current, tensors, options)?;
+                self.admit_mismatches(runtime, current, tensors, options)?;
                 Some(current)
             }
             Some(current) => {
@@ -86,7 +88,9 @@ impl<S: Tree, R: Tree> Cache<S, R> {
         if let Some(found) = found {
             self.variants[..=found].rotate_right(1);
             let program = self.variants[0].program.clone();
-            program.iter().for_each(|_| runtime.metrics().count(Metric::CachedCompile));
+            if program.is_some() {
+                runtime.metrics().count(Metric::CachedCompile);
+            }
             return Ok(program);
         }
 
@@ -118,12 +122,13 @@ impl<S: Tree, R: Tree> Cache<S, R> {
         );
         self.variants.truncate(options.capacity);
         self.misses.extend(miss);
-        (self.countdown, self.traces) = (threshold, self.traces + 1);
+        self.countdown = threshold;
+        self.traces += 1;
         Ok(Some(program))
     }
 
     /// Past the threshold, an input in a new layout is refused, or left for binding to reshard.
-    fn admit_strays(
+    fn admit_mismatches(
         &mut self,
         runtime: &Runtime,
         at: usize,
@@ -131,7 +136,7 @@ impl<S: Tree, R: Tree> Cache<S, R> {
         options: &CaptureOptions,
     ) -> Result<()> {
         let Some(program) = &self.variants[at].program else { return Ok(()) };
-        for index in program.strays(tensors) {
+        for index in program.layout_mismatches(tensors) {
             let [argument, expected, given] = program.describe(index, tensors[index]);
             let error = Error::LayoutChanged { argument, given, expected };
             if options.refuses_late_layouts {
@@ -166,7 +171,7 @@ impl<S: Tree, R: Tree> Variant<S, R> {
     fn change<B: Tree>(&self, arguments: &Arguments<S, B>, tensors: &[&Tensor]) -> Change {
         let layout = || {
             let program = self.program.as_ref()?;
-            let index = program.strays(tensors).next()?;
+            let index = program.layout_mismatches(tensors).next()?;
             let [field, expected, given] = program.describe(index, tensors[index]);
             Some(Change { field, how: format!("from {expected} to {given}") })
         };

@@ -29,7 +29,8 @@ pub fn compile<B: Tree, R: Tree>(
 pub fn compile_mut<S: Tree, B: Tree, R: Tree>(
     function: impl Fn(&mut S, &B) -> R + Send + Sync + 'static,
 ) -> CompiledMut<S, B, R> {
-    let (options, cache) = (CaptureOptions::default(), Mutex::new(Cache::new()));
+    let options = CaptureOptions::default();
+    let cache = Mutex::new(Cache::new());
     CompiledMut { function: Box::new(function), options, cache }
 }
 
@@ -59,7 +60,8 @@ impl<S: Tree, B: Tree, R: Tree> CompiledMut<S, B, R> {
         if Runtime::current_debugging().eager {
             return self.call_lazily(state, input);
         }
-        let (runtime, arguments) = (Runtime::current()?, Arguments { state: &*state, input });
+        let runtime = Runtime::current()?;
+        let arguments = Arguments { state: &*state, input };
         let tensors = ready(&arguments)?;
         let choice =
             self.cache().choose(&runtime, &*self.function, &arguments, &tensors, &self.options)?;
@@ -72,7 +74,8 @@ impl<S: Tree, B: Tree, R: Tree> CompiledMut<S, B, R> {
     /// There is no executable for a function that is known to read values.
     #[track_caller]
     pub fn prepare(&self, state: &S, input: &B) -> Result<Option<Arc<Executable>>> {
-        let (runtime, arguments) = (Runtime::current()?, Arguments { state, input });
+        let runtime = Runtime::current()?;
+        let arguments = Arguments { state, input };
         let choice = self.cache().choose(
             &runtime,
             &*self.function,

@@ -66,7 +66,8 @@ impl Guards {
     }
 
     pub(crate) fn change(&self, arguments: &Arguments<impl Tree, impl Tree>) -> Option<Change> {
-        let (at, now) = (self.first_broken(arguments)?, Self::of(arguments));
+        let at = self.first_broken(arguments)?;
+        let now = Self::of(arguments);
         let show = |guards: &Self| {
             guards.0.get(at).map_or("nothing".into(), |(_, guard)| format!("{guard:?}"))
         };

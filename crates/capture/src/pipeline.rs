@@ -126,8 +126,9 @@ impl Pipeline {
     #[track_caller]
     fn noted<R: Tree>(&self, results: R) -> R {
         let uses = USED.with_borrow_mut(|used| {
-            used.iter_mut().for_each(|used| used.push(self.clone()));
-            used.as_ref().map(Vec::len)
+            let used = used.as_mut()?;
+            used.push(self.clone());
+            Some(used.len())
         });
         let failed = match uses {
             Some(1) => return results,

@@ -54,13 +54,16 @@ impl<S: Tree, R: Tree> Capture<S, R> {
         let traced = trace.finish(&outputs)?;
         traced.captured.eval()?;
 
-        let (mut mesh, mut compiler) =
-            (traced.mesh.or(options.mesh.clone()), options.compiler.clone());
+        let mut mesh = traced.mesh.or(options.mesh.clone());
+        let mut compiler = options.compiler.clone();
         if let Some(pipeline) = pipeline {
             // A function that runs lazily would silently lose its stages.
-            traced.first_read.clone().map_or(Ok(()), |place| Err(Error::GraphBreak { place }))?;
-            (mesh, compiler.pipeline) =
-                pipeline.settings(mesh).map(|(mesh, stages)| (Some(mesh), stages))?;
+            if let Some(place) = traced.first_read {
+                return Err(Error::GraphBreak { place });
+            }
+            let (whole_mesh, stages) = pipeline.settings(mesh)?;
+            mesh = Some(whole_mesh);
+            compiler.pipeline = stages;
         }
         let inputs: Vec<_> = arguments.tensors().into_iter().chain(&traced.captured).collect();
         let mut computation = frontend::computation(traced.graph, &inputs, mesh, compiler)?;
@@ -104,7 +107,7 @@ impl<S: Tree, R: Tree> Program<S, R> {
 
     /// The places of the arguments that are neither where they were at the capture nor where the
     /// executable wants them. One without a placement counts as replicated.
-    pub(crate) fn strays<'a>(
+    pub(crate) fn layout_mismatches<'a>(
         &'a self,
         arguments: &'a [&Tensor],
     ) -> impl Iterator<Item = usize> + 'a {

@@ -44,14 +44,26 @@ pub struct Node {
     pub results: Values,
     /// Its nested graphs. They see nothing but their own inputs.
     pub regions: Vec<Arc<Graph>>,
-    /// Where it came from.
+    /// Where it came from, and its stage, phase and layer.
     pub origin: Origin,
+}
+
+impl Node {
+    /// Whether it gives new results for each microbatch. A sum over the microbatches does not.
+    pub fn is_per_microbatch(&self) -> bool {
+        self.origin.stage.is_some() && self.op != Op::Accumulate
+    }
+
+    /// What counts when graphs are compared and hashed.
+    fn identity(&self) -> impl Eq + Hash {
+        (&self.op, &self.operands, &self.regions, self.origin.attributes())
+    }
 }
 
 /// A function from tensors to tensors, as nodes in an order in which they can run.
 ///
 /// Only a [`Builder`] makes one, and it checks every op, so a graph is always well typed. Equality
-/// and hashing see what a graph computes, and not where its ops came from.
+/// and hashing see what a graph computes and its nodes' [attributes](Origin), but not their lines.
 #[derive(Clone, Debug, Default)]
 pub struct Graph {
     pub(crate) inputs: Vec<Value>,
@@ -134,7 +146,9 @@ impl Graph {
     pub fn use_counts(&self) -> Vec<u32> {
         let mut counts = vec![0; self.value_count()];
         let operands = self.nodes.iter().flat_map(|node| &node.operands);
-        operands.chain(&self.outputs).for_each(|value| counts[value.index()] += 1);
+        for value in operands.chain(&self.outputs) {
+            counts[value.index()] += 1;
+        }
         counts
     }
 
@@ -167,16 +181,12 @@ impl Graph {
         self.nodes.iter().flat_map(|node| &node.regions).try_for_each(|region| region.verify())?;
         self.rewrite(|b, node, operands| Ok(b.copy(node, operands))).map(drop)
     }
-
-    fn meaning(&self) -> impl Iterator<Item = (&Op, &Values, &Vec<Arc<Graph>>)> {
-        self.nodes.iter().map(|node| (&node.op, &node.operands, &node.regions))
-    }
 }
 
 impl PartialEq for Graph {
     fn eq(&self, other: &Self) -> bool {
         (&self.inputs, &self.outputs, &self.types) == (&other.inputs, &other.outputs, &other.types)
-            && self.meaning().eq(other.meaning())
+            && self.nodes.iter().map(Node::identity).eq(other.nodes.iter().map(Node::identity))
     }
 }
 
@@ -185,6 +195,8 @@ impl Eq for Graph {}
 impl Hash for Graph {
     fn hash<H: Hasher>(&self, state: &mut H) {
         (&self.inputs, &self.outputs, &self.types).hash(state);
-        self.meaning().for_each(|node| node.hash(state));
+        for node in &self.nodes {
+            node.identity().hash(state);
+        }
     }
 }

@@ -13,6 +13,7 @@
 //! # Ok::<(), meshloom_ir::Error>(())
 //! ```
 
+mod analysis;
 mod builder;
 mod composite;
 mod custom;
@@ -30,6 +31,7 @@ pub mod splitmix;
 mod text;
 mod types;
 
+pub use analysis::{Scalars, ValueTable};
 pub use builder::{Builder, ValueMap};
 pub use composite::{
     Activation, Attention, AttentionGradient, AttentionOperands, AttentionOutcome, Composite,
@@ -46,5 +48,5 @@ pub use op::{
 };
 pub use origin::{Origin, Phase, Source};
 pub use rule::{Einsum, Factor, FactorKind, FactorsOfDims, Merge, Rule, ShardRule};
-pub use simplify::{prune, simplify};
+pub use simplify::{add_into_scatter, prune, simplify};
 pub use types::{DType, Shape, Type};

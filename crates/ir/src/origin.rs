@@ -1,4 +1,4 @@
-//! Where an op came from.
+//! Where an op came from, and where in the step it belongs.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -62,7 +62,12 @@ pub enum Phase {
     Backward,
 }
 
-/// What is known of an op's descent. Ops that a pass derives from it inherit all of this.
+/// Where an op came from, and where in the step it belongs. Ops that a pass derives from it inherit
+/// all of this.
+///
+/// The stage, the phase, the path with its [layer](Self::layer), and `starts_layer` are the node's
+/// *attributes*. Passes decide by them, so they count when graphs are compared and hashed, and the
+/// text form has them. The source and the reason only serve messages.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Origin {
@@ -77,6 +82,18 @@ pub struct Origin {
     pub stage: Option<u16>,
     /// For an op that the compiler added, such as a collective, why it did.
     pub reason: Option<Arc<str>>,
+    /// For a barrier, whether the backward pass of a recomputed layer starts at it.
+    pub starts_layer: bool,
+}
+
+/// The part of an [`Origin`] that passes decide by.
+#[derive(Default, PartialEq, Eq, Hash)]
+pub(crate) struct Attributes<'a> {
+    pub(crate) stage: Option<u16>,
+    pub(crate) phase: Phase,
+    pub(crate) starts_layer: bool,
+    /// All of it, since a pipeline may be cut within a layer.
+    pub(crate) path: Option<&'a str>,
 }
 
 impl Origin {
@@ -88,6 +105,16 @@ impl Origin {
     /// The same origin in another phase.
     pub fn in_phase(&self, phase: Phase) -> Self {
         Self { phase, ..self.clone() }
+    }
+
+    /// Whether the op runs in the backward pass, as a recomputed one does too.
+    pub fn is_backward(&self) -> bool {
+        self.phase != Phase::Forward
+    }
+
+    pub(crate) fn attributes(&self) -> Attributes<'_> {
+        let Self { stage, phase, starts_layer, ref path, source: _, reason: _ } = *self;
+        Attributes { stage, phase, starts_layer, path: path.as_deref() }
     }
 
     /// The path up to its first index: `layers.3` for `layers.3.up.weight`.

@@ -30,12 +30,16 @@ pub fn simplify(graph: &Graph) -> Result<Graph> {
 /// Drops the nodes that no output depends on.
 pub fn prune(graph: &Graph) -> Result<Graph> {
     let mut live = vec![false; graph.value_count()];
-    graph.outputs().iter().for_each(|value| live[value.index()] = true);
+    for output in graph.outputs() {
+        live[output.index()] = true;
+    }
     let is_live = |live: &[bool], node: &Node| node.results.iter().any(|value| live[value.index()]);
     let mut all_live = true;
     for node in graph.nodes().iter().rev() {
         if is_live(&live, node) {
-            node.operands.iter().for_each(|value| live[value.index()] = true);
+            for operand in &node.operands {
+                live[operand.index()] = true;
+            }
         } else {
             all_live = false;
         }
@@ -50,8 +54,39 @@ pub fn prune(graph: &Graph) -> Result<Graph> {
     })
 }
 
-type Key = (Op, Values, Vec<Arc<Graph>>, Option<u16>);
+/// Rewrites `scatter(zeros, updates) + other` as `scatter(other, updates)`, and gives that op and its
+/// operands. The gradient of a lookup is thereby added in place, without a dense tensor of zeros.
+///
+/// `single_use` says whether the addition is the only reader of the term with an index.
+pub fn add_into_scatter(
+    graph: &Graph,
+    terms: [Value; 2],
+    single_use: impl Fn(usize) -> bool,
+) -> Option<(Op, Values)> {
+    for (sparse, other) in [(0, 1), (1, 0)] {
+        if let Some(scatter) = graph.producer(terms[sparse])
+            && matches!(scatter.op, Op::Scatter { combine: Some(Reducer::Sum), .. })
+            && graph.splat(scatter.operands[0]).map(Scalar::float) == Some(0.0)
+            && single_use(sparse)
+        {
+            let mut operands = scatter.operands.clone();
+            operands[0] = terms[other];
+            return Some((scatter.op.clone(), operands));
+        }
+    }
+    None
+}
 
+/// What two nodes must have in common to be merged.
+#[derive(PartialEq, Eq, Hash)]
+struct Key {
+    op: Op,
+    operands: Values,
+    regions: Vec<Arc<Graph>>,
+    stage: Option<u16>,
+}
+
+/// The nodes so far, for common subexpression elimination.
 #[derive(Default)]
 struct Seen(HashMap<Key, Values>);
 
@@ -63,11 +98,11 @@ impl Seen {
         x: Values,
         regions: Vec<Arc<Graph>>,
     ) -> Result<Values> {
-        let key = (op, x, regions, b.origin.stage);
+        let key = Key { op, operands: x, regions, stage: b.origin.stage };
         if let Some(results) = self.0.get(&key) {
             return Ok(results.clone());
         }
-        let results = b.try_node(key.0.clone(), &key.1, key.2.clone())?;
+        let results = b.try_node(key.op.clone(), &key.operands, key.regions.clone())?;
         self.0.insert(key, results.clone());
         Ok(results)
     }
@@ -88,14 +123,10 @@ fn fold(b: &Graph, op: &Op, x: &[Value], single_use: impl Fn(usize) -> bool) -> 
         Op::Binary(BinaryOp::Mul | BinaryOp::Div) if is(x[1], 1.0) => Some(same),
         Op::Binary(BinaryOp::Add) if is(first, 0.0) => Some(Folded::Value(x[1])),
         Op::Binary(BinaryOp::Mul) if is(first, 1.0) => Some(Folded::Value(x[1])),
-        // A sparse gradient is added in place, without a dense tensor of zeros.
-        Op::Binary(BinaryOp::Add) => (0..2).find_map(|i| {
-            let scatter = b.producer(x[i]).filter(|_| single_use(i))?;
-            let sums = matches!(scatter.op, Op::Scatter { combine: Some(Reducer::Sum), .. });
-            let operands = || [&[x[1 - i]], &scatter.operands[1..]].concat().into();
-            (sums && is(scatter.operands[0], 0.0))
-                .then(|| Folded::Op(scatter.op.clone(), operands()))
-        }),
+        Op::Binary(BinaryOp::Add) => {
+            let (scatter, operands) = add_into_scatter(b, [first, x[1]], single_use)?;
+            Some(Folded::Op(scatter, operands))
+        }
         Op::Select => {
             b.splat(first).map(|yes| Folded::Value(x[if yes.int() == 1 { 1 } else { 2 }]))
         }

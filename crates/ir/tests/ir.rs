@@ -133,3 +133,33 @@ fn conversions_wrap_round_and_saturate() {
     assert_eq!(Scalar::Int(257).convert(DType::BF16), Scalar::Float(256.0));
     assert!(Literal::new([3], &[1f32]).unwrap_err().to_string().contains("has 3 elements, but 1"));
 }
+
+#[test]
+fn attributes_are_printed_parsed_and_compared() {
+    let with = |attributes: &str| {
+        format!("(%0: f32[2]) {{\n  %1 = Barrier %0 : f32[2]{attributes}\n  return %1\n}}\n")
+    };
+    let texts = [
+        "",
+        " @ stage=0",
+        " @ stage=1",
+        " @ phase=recompute",
+        " @ phase=backward",
+        " @ phase=backward starts_layer",
+        r#" @ path="layers.0""#,
+        r#" @ path="layers.1""#,
+        r#" @ stage=2 phase=backward path="a \"b\" // @ : %0 = path=\n""#,
+    ]
+    .map(with);
+    let graphs: std::collections::HashSet<_> = texts.iter().map(|text| graph(text)).collect();
+    assert_eq!(graphs.len(), texts.len());
+    for text in &texts {
+        assert_eq!(&graph(text).to_string(), text);
+        // The line of an op is no attribute.
+        assert!(graphs.contains(&graph(&format!("\n\n{:#}", graph(text)))));
+    }
+    for wrong in [" @ stage=-1", " @ stage=70000", " @ phase=sideways", " @ path=layers"] {
+        let error = with(wrong).parse::<Graph>().unwrap_err().to_string();
+        assert!(error.contains("expected attributes"), "{error}");
+    }
+}

@@ -1,7 +1,10 @@
 //! What a lowered step will take, by the cost model.
+//!
+//! Each rank's steps are played with a clock and a count of the bytes in its slots. A receive sets the
+//! clock forward to when its message arrives, so the bubble is part of the result.
 
 use hashbrown::HashMap;
-use meshloom_mesh::{Axes, Axis, Target};
+use meshloom_mesh::{Axes, Axis, Link, Target};
 use meshloom_spmd::{Transfer, Work, peak_memory};
 
 use crate::{Argument, Lowered, Step};
@@ -22,115 +25,171 @@ pub struct Estimate {
     pub flops: f64,
     /// The bytes that a device sends.
     pub bytes_sent: f64,
-    /// The collectives of all ranks, each with how often it runs in a step.
+    /// The collectives of all ranks, each with how often it runs in a step, loops' trips included.
     pub collectives: Vec<(Transfer, usize)>,
     /// The bytes that one device of each rank sends to other ranks, added up.
     pub bytes_between_stages: f64,
 }
 
-/// One rank, part of the way through its steps.
-#[derive(Default)]
-struct Progress {
-    done: usize,
-    clock: f64,
-    slots: Vec<u64>,
-    held: u64,
-    figures: Estimate,
+impl Lowered {
+    /// Plays the ranks' steps against the cost model.
+    pub fn estimate(&self, target: &Target) -> Estimate {
+        let mut ranks: Vec<_> = self.ranks.iter().map(|rank| RankState::new(rank.slots)).collect();
+        for port in &self.inputs {
+            for &(rank, slot) in &port.slots {
+                ranks[rank].store(slot, port.shard_bytes);
+                ranks[rank].input_bytes = ranks[rank].held_bytes;
+            }
+        }
+        let mut player = Player::new(self, target);
+        // Each round takes every rank as far as the messages sent so far allow.
+        let mut progressed = true;
+        while progressed {
+            progressed = false;
+            for (state, rank) in ranks.iter_mut().zip(&self.ranks) {
+                while let Some(step) = rank.steps.get(state.steps_done)
+                    && player.try_step(state, step)
+                {
+                    state.steps_done += 1;
+                    progressed = true;
+                }
+            }
+        }
+
+        let mut collectives = Vec::new();
+        for task in player.tasks {
+            for transfer in task.work.transfers {
+                let runs = task.runs.saturating_mul(transfer.runs);
+                collectives.push((transfer, runs));
+            }
+        }
+        let most = |figure: fn(&RankState) -> f64| ranks.iter().map(figure).fold(0.0, f64::max);
+        let fullest_rank = (0..ranks.len()).max_by_key(|&rank| ranks[rank].peak_bytes).unwrap_or(0);
+        Estimate {
+            seconds: most(|rank| rank.clock),
+            peak_bytes: ranks[fullest_rank].peak_bytes,
+            fullest_rank,
+            input_bytes: ranks[fullest_rank].input_bytes,
+            flops: most(|rank| rank.flops),
+            bytes_sent: most(|rank| rank.bytes_sent),
+            collectives,
+            bytes_between_stages: player.bytes_between_stages,
+        }
+    }
 }
 
-impl Progress {
+/// What all ranks share while their steps are played.
+struct Player {
+    tasks: Vec<TaskCost>,
+    /// The slowest link of the mesh, which messages between ranks are taken to cross.
+    link: Link,
+    /// The messages that are sent and not yet received, by their numbers.
+    in_flight: HashMap<usize, Message>,
+    bytes_between_stages: f64,
+}
+
+/// What one run of a task takes, and how often it has run.
+struct TaskCost {
+    work: Work,
+    seconds: f64,
+    bytes_sent: f64,
+    temporary_bytes: u64,
+    output_bytes: Vec<u64>,
+    runs: usize,
+}
+
+struct Message {
+    bytes: u64,
+    arrival: f64,
+}
+
+impl Player {
+    fn new(lowered: &Lowered, target: &Target) -> Self {
+        let mut tasks = Vec::new();
+        for task in &lowered.tasks {
+            let graph = &task.graph;
+            let work = Work::of(graph, target);
+            tasks.push(TaskCost {
+                seconds: work.seconds(),
+                bytes_sent: work.bytes_sent(),
+                work,
+                temporary_bytes: peak_memory(graph, &task.aliases).temporaries,
+                output_bytes: graph.outputs().iter().map(|&y| graph.ty(y).bytes() as u64).collect(),
+                runs: 0,
+            });
+        }
+        let link = target.link(&Axes::from(Axis::new(1, lowered.mesh.size())));
+        Self { tasks, link, in_flight: HashMap::new(), bytes_between_stages: 0.0 }
+    }
+
+    /// Plays a step, unless it waits for a message that has not been sent.
+    fn try_step(&mut self, rank: &mut RankState, step: &Step) -> bool {
+        match step {
+            Step::Run { task, arguments, results } => {
+                let task = &mut self.tasks[*task];
+                rank.peak_bytes = rank.peak_bytes.max(rank.held_bytes + task.temporary_bytes);
+                for &argument in arguments {
+                    rank.read(argument);
+                }
+                for (&slot, &bytes) in results.iter().zip(&task.output_bytes) {
+                    rank.store(slot, bytes);
+                }
+                rank.clock += task.seconds;
+                rank.bytes_sent += task.bytes_sent;
+                rank.flops += task.work.flops;
+                task.runs += 1;
+            }
+            Step::Send { argument, message, .. } => {
+                let bytes = rank.read(*argument);
+                let arrival = rank.clock + self.link.latency + bytes as f64 / self.link.bandwidth;
+                self.in_flight.insert(*message, Message { bytes, arrival });
+                rank.bytes_sent += bytes as f64;
+                self.bytes_between_stages += bytes as f64;
+            }
+            Step::Receive { slot, message, .. } => {
+                let Some(message) = self.in_flight.remove(message) else { return false };
+                rank.store(*slot, message.bytes);
+                rank.clock = rank.clock.max(message.arrival);
+            }
+        }
+        true
+    }
+}
+
+/// One device of a rank, part of the way through its steps.
+#[derive(Default)]
+struct RankState {
+    steps_done: usize,
+    clock: f64,
+    slot_bytes: Vec<u64>,
+    /// The sum of `slot_bytes`.
+    held_bytes: u64,
+    input_bytes: u64,
+    peak_bytes: u64,
+    flops: f64,
+    bytes_sent: f64,
+}
+
+impl RankState {
+    fn new(slots: usize) -> Self {
+        Self { slot_bytes: vec![0; slots], ..Self::default() }
+    }
+
     fn store(&mut self, slot: usize, bytes: u64) {
-        self.held = self.held + bytes - std::mem::replace(&mut self.slots[slot], bytes);
+        self.held_bytes = self.held_bytes + bytes - self.slot_bytes[slot];
+        self.slot_bytes[slot] = bytes;
     }
 
     /// The bytes of an argument, whose slot is emptied if it is taken.
     fn read(&mut self, argument: Argument) -> u64 {
-        let (Argument::Keep(slot) | Argument::Take(slot)) = argument else { return 0 };
-        let bytes = self.slots[slot];
-        if argument == Argument::Take(slot) {
-            self.store(slot, 0);
-        }
-        bytes
-    }
-}
-
-impl Lowered {
-    /// Plays the ranks' steps against the cost model.
-    pub fn estimate(&self, target: &Target) -> Estimate {
-        let works: Vec<_> = self.tasks.iter().map(|task| Work::of(&task.graph, target)).collect();
-        let costs: Vec<_> = works.iter().map(|work| (work.seconds(), work.bytes_sent())).collect();
-        let temporaries: Vec<_> = self
-            .tasks
-            .iter()
-            .map(|task| peak_memory(&task.graph, &task.aliases).temporaries)
-            .collect();
-        let mut ranks: Vec<_> = self
-            .ranks
-            .iter()
-            .map(|rank| Progress { slots: vec![0; rank.slots], ..Progress::default() })
-            .collect();
-        for (rank, slot, bytes) in self
-            .inputs
-            .iter()
-            .flat_map(|port| port.slots.iter().map(|&(rank, slot)| (rank, slot, port.shard_bytes)))
-        {
-            ranks[rank].store(slot, bytes);
-            ranks[rank].figures.input_bytes = ranks[rank].held;
-        }
-        let link = target.link(&Axes::from(Axis::new(1, self.mesh.size())));
-        let (mut runs, mut between, mut sent) = (vec![0; self.tasks.len()], 0.0, HashMap::new());
-        // Each round takes every rank as far as the messages sent so far allow.
-        let mut moved = true;
-        while std::mem::take(&mut moved) {
-            for (own, rank) in ranks.iter_mut().zip(&self.ranks) {
-                for step in &rank.steps[own.done..] {
-                    match step {
-                        Step::Run { task, arguments, results } => {
-                            let graph = &self.tasks[*task].graph;
-                            own.figures.peak_bytes =
-                                own.figures.peak_bytes.max(own.held + temporaries[*task]);
-                            arguments.iter().for_each(|&argument| _ = own.read(argument));
-                            results.iter().zip(graph.outputs()).for_each(|(&slot, &value)| {
-                                own.store(slot, graph.ty(value).bytes() as u64)
-                            });
-                            own.clock += costs[*task].0;
-                            own.figures.bytes_sent += costs[*task].1;
-                            own.figures.flops += works[*task].flops;
-                            runs[*task] += 1;
-                        }
-                        Step::Send { argument, message, .. } => {
-                            let bytes = own.read(*argument);
-                            sent.insert(
-                                *message,
-                                (bytes, own.clock + link.latency + bytes as f64 / link.bandwidth),
-                            );
-                            own.figures.bytes_sent += bytes as f64;
-                            between += bytes as f64;
-                        }
-                        Step::Receive { slot, message, .. } => {
-                            let Some((bytes, arrival)) = sent.remove(message) else { break };
-                            own.store(*slot, bytes);
-                            own.clock = own.clock.max(arrival);
-                        }
-                    }
-                    (own.done, moved) = (own.done + 1, true);
-                }
+        match argument {
+            Argument::Keep(slot) => self.slot_bytes[slot],
+            Argument::Take(slot) => {
+                let bytes = self.slot_bytes[slot];
+                self.store(slot, 0);
+                bytes
             }
-        }
-        let most = |figure: fn(&Progress) -> f64| ranks.iter().map(figure).fold(0.0, f64::max);
-        let fullest_rank =
-            (0..ranks.len()).max_by_key(|&rank| ranks[rank].figures.peak_bytes).unwrap_or(0);
-        let repeated = |(work, runs): (Work, usize)| {
-            work.transfers.into_iter().map(move |transfer| (transfer, runs))
-        };
-        Estimate {
-            seconds: most(|own| own.clock),
-            flops: most(|own| own.figures.flops),
-            bytes_sent: most(|own| own.figures.bytes_sent),
-            collectives: works.into_iter().zip(runs).flat_map(repeated).collect(),
-            bytes_between_stages: between,
-            fullest_rank,
-            ..ranks[fullest_rank].figures
+            Argument::Microbatch(_) => 0,
         }
     }
 }

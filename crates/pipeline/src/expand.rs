@@ -30,14 +30,15 @@ pub(crate) fn with_remat(graph: &Graph) -> Result<Graph> {
 pub(crate) fn pipelined(graph: &Graph, job: &Job, stages: usize) -> Result<(Graph, Vec<String>)> {
     let mut b = Builder::new();
     let inputs = b.inputs(graph.types(graph.inputs()));
-    let (index, mut cuts) = (b.input(Type::scalar(DType::I32)), Vec::new());
+    let index = b.input(Type::scalar(DType::I32));
+    let mut cuts = Vec::new();
     let outputs = b.inline_with(graph, &inputs, |b, node, x| {
         let Op::Batched { wrt, batch } = node.op else { return Ok::<_, Error>(b.copy(node, x)) };
         let size = x[wrt..wrt + batch].first().map_or(0, |&rows| b.shape(rows)[0]);
         if size == 0 {
             return Err(Error::Cut("a pipeline needs a batch with at least one row".into()));
         }
-        let cut = cut(&prune(&node.regions[0])?, wrt..wrt + batch, stages, &job.pipelining.cuts)?;
+        let cut = cut(&prune(&node.regions[0])?, wrt..wrt + batch, stages, job)?;
         cuts.clone_from(&cut.after);
         let whole = Batch { size, microbatches: job.pipelining.microbatches, index };
         let layout = |value: Value| match b.producer(value).map(|node| &node.op) {
@@ -180,7 +181,7 @@ fn divide(b: &mut Builder, total: Value, weight: Value, dtype: DType) -> Value {
 /// Sums a value over the microbatches, in f32 if it is narrower, and leaves the builder `outside`.
 ///
 /// A gradient is scattered over the axes that split its parameter at once, so that the sum takes no
-/// more memory than the parameter. Over the other axes it stays pending until the step's end.
+/// more memory than the parameter. Over the other axes it stays a partial sum until the step's end.
 fn accumulate(
     b: &mut Builder,
     value: Value,
@@ -190,13 +191,14 @@ fn accumulate(
     b.origin = b.producer(value).map_or(outside, |node| &node.origin).clone();
     b.origin.stage.get_or_insert(0);
     let dtype = b.ty(value).dtype;
-    let mut addend = b.convert(value, dtype.accumulator());
+    let mut term = b.convert(value, dtype.accumulator());
     if let Some(layout) = parameter.filter(|layout| !layout.closed().is_replicated()) {
         let dims =
             layout.dims.iter().map(|axes| axes.clone().filter(|axes| !axes.is_empty())).collect();
-        addend = b.op(Op::Constrain(Constraint { dims }), &[addend]);
+        term = b.op(Op::Constrain(Constraint { dims }), &[term]);
     }
-    let total = b.op(Op::Accumulate, &[addend]);
-    (b.origin.stage, b.origin.phase) = (None, Phase::Forward);
+    let total = b.op(Op::Accumulate, &[term]);
+    b.origin.stage = None;
+    b.origin.phase = Phase::Forward;
     b.convert(total, dtype)
 }

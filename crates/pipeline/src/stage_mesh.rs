@@ -41,18 +41,20 @@ impl<'a> StageMesh<'a> {
     pub(crate) fn lift(&self, placement: &Placement) -> Option<Sharding> {
         let local = (0..self.ranks()).find_map(|rank| placement.on(&self.of_rank(rank)))?;
         let border = [Axis::new(self.axis.stride(), 1)];
-        let further = |own: Axis| {
-            Axis::new(
-                own.stride() * if own.stride() >= self.axis.stride() { self.ranks() } else { 1 },
-                own.size(),
-            )
-        };
-        Some(Sharding::new(
-            local
-                .dims
-                .iter()
-                .map(|axes| axes.iter().flat_map(|own| own.pieces(&border)).map(further).collect()),
-        ))
+        let mut dims = Vec::new();
+        for axes in &local.dims {
+            // An axis of the sub-mesh may lie on both sides of the pipeline's axis. The part outside
+            // it steps over all ranks.
+            let mut lifted = Axes::default();
+            for piece in axes.iter().flat_map(|axis| axis.pieces(&border)) {
+                let is_outside = piece.stride() >= self.axis.stride();
+                let stride =
+                    if is_outside { piece.stride() * self.ranks() } else { piece.stride() };
+                lifted.push(Axis::new(stride, piece.size()));
+            }
+            dims.push(lifted);
+        }
+        Some(Sharding::new(dims))
     }
 
     /// Restates every axis that the graph names.
@@ -63,12 +65,10 @@ impl<'a> StageMesh<'a> {
                 Op::Constrain(constraint) => *constraint = self.constraint(constraint)?,
                 Op::Collective { axes, .. } | Op::AxisIndex(axes) => *axes = self.axes(axes)?,
                 Op::Manual { inputs, outputs } => {
-                    for axes in inputs
-                        .iter_mut()
-                        .chain(outputs)
-                        .flat_map(|own| own.dims.iter_mut().chain([&mut own.pending]))
-                    {
-                        *axes = self.axes(axes)?;
+                    for sharding in inputs.iter_mut().chain(outputs) {
+                        for axes in sharding.dims.iter_mut().chain([&mut sharding.pending]) {
+                            *axes = self.axes(axes)?;
+                        }
                     }
                 }
                 _ => {}
@@ -78,16 +78,21 @@ impl<'a> StageMesh<'a> {
         })
     }
 
+    /// The same axes on one rank's sub-mesh.
     fn axes(&self, axes: &Axes) -> Result<Axes> {
-        if let (Some(index), true) = (self.index, axes.overlaps(self.axis)) {
+        if let Some(index) = self.index
+            && axes.overlaps(self.axis)
+        {
             let name = self.whole.axis_name(index);
             return Err(Error::Cut(format!(
                 "the stages lie along `{name}`, so no tensor can be split over it"
             )));
         }
-        let closer = |own: &Axis| {
-            own.stride() / if own.stride() >= self.axis.period() { self.ranks() } else { 1 }
+        let without_ranks = |axis: &Axis| {
+            let is_outside = axis.stride() >= self.axis.period();
+            let stride = if is_outside { axis.stride() / self.ranks() } else { axis.stride() };
+            Axis::new(stride, axis.size())
         };
-        Ok(axes.iter().map(|own| Axis::new(closer(own), own.size())).collect())
+        Ok(axes.iter().map(without_ranks).collect())
     }
 }

@@ -54,7 +54,10 @@ impl PjrtClient {
     /// The session's index of one of this client's devices.
     fn index(&self, device: Device) -> Result<usize> {
         let foreign = || Error::Argument(format!("{device} is not a device of `{}`", self.name));
-        self.device(device.id()).filter(|&own| own == device).map(Device::id).ok_or_else(foreign)
+        self.device(device.id())
+            .filter(|&found| found == device)
+            .map(Device::id)
+            .ok_or_else(foreign)
     }
 
     fn array<'a>(&self, buffer: &'a Buffer) -> Result<&'a DeviceArray> {
@@ -121,7 +124,8 @@ impl Client for PjrtClient {
     }
 
     fn devices(&self, count: usize) -> Result<Vec<Device>> {
-        let (name, found) = (self.name, self.session.devices().len());
+        let name = self.name;
+        let found = self.session.devices().len();
         let few =
             || Error::Argument(format!("{count} devices are needed, and `{name}` has {found}"));
         (0..count).map(|index| self.device(index).ok_or_else(few)).collect()
@@ -215,7 +219,7 @@ impl Executable for Launcher {
         let client = &self.client;
         self.program.check_arguments(client.process, &arguments)?;
         let is_shared =
-            |&input: &usize| arguments.iter().any(|own| Arc::strong_count(&own[input]) > 1);
+            |&input: &usize| arguments.iter().any(|list| Arc::strong_count(&list[input]) > 1);
         let undonated: Vec<_> = self
             .program
             .aliases

@@ -2,52 +2,40 @@
 //!
 //! Nothing waits for a weight's gradient until the update. So the scheduler is free to put all of
 //! them off, and to hold every layer's recomputed activations until then.
+//!
+//! Each recomputed layer's backward pass starts at a barrier, which differentiation has marked. If
+//! what one layer leaves behind also passes the barrier of a later one, it must be finished by then.
 
 use std::collections::VecDeque;
 
-use meshloom_ir::{Builder, Graph, Node, Op, Phase, Result, Value, ValueMap};
+use meshloom_ir::{Builder, Graph, Op, Phase, Result, Scalars, Value, ValueMap};
 
 /// How many layers later a gradient must be finished. Its reduction overlaps with those.
 const LAG: usize = 1;
 
-/// Passes what a layer's backward pass leaves behind through the barrier of a later layer's
-/// recomputation.
+/// Passes what a layer's backward pass leaves behind through the barrier of a later layer.
 pub(crate) fn fenced(graph: &Graph) -> Result<Graph> {
-    let mut last_read = vec![0; graph.value_count()];
-    let mut starts_recomputation = vec![false; graph.nodes().len()];
-    for (at, node) in graph.nodes().iter().enumerate() {
-        for &operand in &node.operands {
-            last_read[operand.index()] = at;
-            if let Some(id) = graph.producer_id(operand) {
-                let source = &graph.nodes()[id.index()];
-                starts_recomputation[id.index()] |= source.op == Op::Barrier
-                    && (source.origin.phase, node.origin.phase)
-                        == (Phase::Backward, Phase::Recompute);
-            }
-        }
-    }
-    graph.outputs().iter().for_each(|output| last_read[output.index()] = usize::MAX);
-
-    let (mut b, mut map) = (Builder::new(), ValueMap::new(graph));
-    map.bind(graph.inputs(), &b.inputs(graph.types(graph.inputs())));
+    let last_uses = graph.last_uses();
     // Masks and the like follow from no tensor, and would only be stored by passing a barrier.
-    let mut derived = vec![false; graph.value_count()];
-    graph.inputs().iter().for_each(|&input| derived[input.index()] = graph.ty(input).rank() > 0);
+    let from_scalars = graph.made_from_scalars(Scalars::Inputs, |_| true);
+
+    let mut b = Builder::new();
+    let mut map = ValueMap::new(graph);
+    map.bind(graph.inputs(), &b.inputs(graph.types(graph.inputs())));
+    // What the latest layers' backward passes have made. The current layer is the last.
     let mut layers = VecDeque::from(vec![Vec::new(); LAG + 1]);
     for (at, node) in graph.nodes().iter().enumerate() {
-        b.origin = node.origin.clone();
-        let mut passing: Vec<Value> = Vec::new();
-        if starts_recomputation[at] {
-            passing = layers.pop_front().unwrap_or_default();
-            passing.retain(|value| last_read[value.index()] > at);
+        let mut due: Vec<Value> = Vec::new();
+        if node.op == Op::Barrier && node.origin.starts_layer {
             layers.push_back(Vec::new());
+            due = layers.pop_front().unwrap_or_default();
+            due.retain(|&value| last_uses[value] > at);
         }
-        let Node { operands, results, .. } = node;
-        let made = b.copy(node, &map.all(&[&operands[..], &passing].concat()));
-        map.bind(&[&results[..], &passing].concat(), &made);
-        if operands.iter().any(|operand| derived[operand.index()]) {
-            results.iter().for_each(|result| derived[result.index()] = true);
-            layers[LAG].extend(results.iter().filter(|_| node.origin.phase == Phase::Backward));
+        b.origin = node.origin.clone();
+        let results = b.copy(node, &map.all(&[&node.operands[..], &due].concat()));
+        map.bind(&[&node.results[..], &due].concat(), &results);
+        if node.origin.phase == Phase::Backward {
+            layers[LAG].extend(node.results.iter().filter(|&&result| !from_scalars[result]));
         }
     }
     b.finish(map.all(graph.outputs()))
@@ -55,26 +43,39 @@ pub(crate) fn fenced(graph: &Graph) -> Result<Graph> {
 
 #[cfg(test)]
 mod tests {
-    use meshloom_ir::{DType, Type};
+    use expect_test::expect;
 
-    use super::*;
-
+    /// The barrier that starts no layer, and the constant, take no part.
     #[test]
     fn a_gradient_is_finished_before_the_layer_after_next() {
-        let mut b = Builder::new();
-        let (mut dy, mut gradients) = (b.input(Type::new(DType::F32, [4, 4])), Vec::new());
-        for x in b.inputs(vec![Type::new(DType::F32, [4, 4]); 4]) {
-            b.origin.phase = Phase::Backward;
-            let ready = b.node(Op::Barrier, &[x, dy], Vec::new());
-            b.origin.phase = Phase::Recompute;
-            let activation = b.mul(ready[0], ready[0]);
-            b.origin.phase = Phase::Backward;
-            gradients.push(b.dot(activation, ready[1], &[], &[(0, 0)]));
-            dy = b.mul(activation, ready[1]);
-        }
-        let graph = fenced(&b.finish(gradients).unwrap()).unwrap();
-        let barriers = graph.nodes().iter().filter(|node| node.op == Op::Barrier);
-        let passed: Vec<_> = barriers.flat_map(|node| node.results[2..].to_vec()).collect();
-        assert_eq!(passed, graph.outputs()[..2]);
+        let backward_pass = r#"(%x0: f32[4], %x1: f32[4], %x2: f32[4], %dy: f32[4]) {
+            %a2, %d3 = Barrier %x2, %dy  @ phase=backward starts_layer
+            %h2 = Unary(Tanh) %a2        @ phase=recompute
+            %dw2 = Binary(Mul) %a2, %d3  @ phase=backward
+            %d2 = Binary(Mul) %h2, %d3   @ phase=backward
+            %one = Constant("f32[] 1.0") @ phase=backward
+            %a1, %e2 = Barrier %x1, %d2  @ phase=backward starts_layer
+            %dw1 = Binary(Mul) %a1, %e2  @ phase=backward
+            %d1 = Barrier %e2            @ phase=backward
+            %a0, %e1 = Barrier %x0, %d1  @ phase=backward starts_layer
+            %dw0 = Binary(Mul) %a0, %e1  @ phase=backward
+            return %dw0, %dw1, %dw2, %one
+        }"#;
+        expect![[r#"
+            (%0: f32[4], %1: f32[4], %2: f32[4], %3: f32[4]) {
+              %4, %5 = Barrier %2, %3 : f32[4], f32[4] @ phase=backward starts_layer
+              %6 = Unary(Tanh) %4 : f32[4] @ phase=recompute
+              %7 = Binary(Mul) %4, %5 : f32[4] @ phase=backward
+              %8 = Binary(Mul) %6, %5 : f32[4] @ phase=backward
+              %9 = Constant("f32[] 1.0") : f32[] @ phase=backward
+              %10, %11 = Barrier %1, %8 : f32[4], f32[4] @ phase=backward starts_layer
+              %12 = Binary(Mul) %10, %11 : f32[4] @ phase=backward
+              %13 = Barrier %11 : f32[4] @ phase=backward
+              %14, %15, %16 = Barrier %0, %13, %7 : f32[4], f32[4], f32[4] @ phase=backward starts_layer
+              %17 = Binary(Mul) %14, %15 : f32[4] @ phase=backward
+              return %17, %12, %16, %9
+            }
+        "#]]
+            .assert_eq(&super::fenced(&backward_pass.parse().unwrap()).unwrap().to_string());
     }
 }

@@ -18,13 +18,13 @@ use crate::{
 /// A tensor on devices. It holds only this process's shards, and clones share them.
 #[derive(Clone)]
 pub struct Array {
-    pub(crate) kind: Arc<Kind>,
+    pub(crate) layout: Arc<Layout>,
     /// Sorted by device, so that equal placements agree on the order.
     pub(crate) buffers: SmallVec<[Buffer; 2]>,
 }
 
 /// What every array from one output of a program has in common.
-pub(crate) struct Kind {
+pub(crate) struct Layout {
     ty: Type,
     placement: Placement,
     /// For each buffer, the part of the tensor that it holds.
@@ -45,11 +45,12 @@ pub struct Shard {
     pub data: Literal,
 }
 
-impl Kind {
+impl Layout {
     pub(crate) fn new(runtime: &Runtime, ty: Type, placement: Placement) -> Arc<Self> {
         let region = |(_, position)| placement.sharding().region(&ty.shape, position);
         let regions = runtime.local_devices(placement.mesh()).into_iter().map(region).collect();
-        let (client, runtime) = (runtime.shared.client.clone(), Arc::downgrade(&runtime.shared));
+        let client = runtime.shared.client.clone();
+        let runtime = Arc::downgrade(&runtime.shared);
         Arc::new(Self { ty, placement, regions, runtime, client })
     }
 
@@ -74,7 +75,8 @@ impl Kind {
     }
 
     fn upload(&self, device: Device, region: &Region, source: &dyn DataSource) -> Result<Buffer> {
-        let (span, width) = (self.span(region), self.ty.dtype.bytes());
+        let span = self.span(region);
+        let width = self.ty.dtype.bytes();
         // In tests padding holds NaN, so that a program that lets it through is caught.
         let padding = if cfg!(debug_assertions) && self.ty.dtype.is_float() { 0xff } else { 0 };
         let fill = |bytes: &mut [u8]| {
@@ -114,8 +116,8 @@ impl Array {
         source: &dyn DataSource,
         placement: &Placement,
     ) -> Result<Self> {
-        Self::assemble(runtime, ty, placement, |kind, device, region| {
-            kind.upload(device, region, source)
+        Self::assemble(runtime, ty, placement, |layout, device, region| {
+            layout.upload(device, region, source)
         })
     }
 
@@ -144,9 +146,10 @@ impl Array {
             let problem = format!("{ty} as {placement} takes the pieces {wanted:?}, not {given:?}");
             return Err(Error::Argument(problem));
         }
-        Self::assemble(runtime, ty, placement, |kind, device, region| {
-            let piece = &pieces[local.iter().position(|own| own.0 == device).unwrap_or_default()];
-            kind.upload(device, region, &|_: &Region, out: &mut [u8]| {
+        Self::assemble(runtime, ty, placement, |layout, device, region| {
+            let place = local.iter().position(|&(candidate, _)| candidate == device);
+            let piece = &pieces[place.expect("the device is a local one")];
+            layout.upload(device, region, &|_: &Region, out: &mut [u8]| {
                 out.copy_from_slice(piece.bytes());
                 Ok(())
             })
@@ -155,12 +158,12 @@ impl Array {
 
     /// The type of the whole tensor.
     pub fn ty(&self) -> &Type {
-        &self.kind.ty
+        &self.layout.ty
     }
 
     /// Which device holds which shard.
     pub fn placement(&self) -> &Placement {
-        &self.kind.placement
+        &self.layout.placement
     }
 
     /// The local buffers, padded, and sorted by device.
@@ -178,13 +181,14 @@ impl Array {
         let Some(at) = self.buffers.iter().position(|b| b.device() == device) else {
             return Ok(None);
         };
-        let (indices, held) = (self.kind.regions[at].clone(), self.download(at)?);
+        let indices = self.layout.regions[at].clone();
+        let held = self.download(at)?;
         let ty = self.ty().with_shape(Vec::from_iter(indices.iter().map(Range::len)));
         if ty == *held.ty() {
             return Ok(Some(Shard { device, indices, data: held }));
         }
         let mut data = Literal::try_zeros(ty)?;
-        let from = (held.bytes(), &self.kind.span(&indices)[..]);
+        let from = (held.bytes(), &self.layout.span(&indices)[..]);
         copy_overlap(from, (data.bytes_mut(), &indices), &indices, self.ty().dtype.bytes());
         Ok(Some(Shard { device, indices, data }))
     }
@@ -218,7 +222,7 @@ impl Array {
         }
         let _span = tracing::debug_span!("reshard", to = %placement).entered();
         let needs_peers = self.spans_processes() && !self.placement().sharding().is_replicated();
-        if let Some(from) = needs_peers.then(|| self.placement().on(placement.mesh())).flatten() {
+        if needs_peers && let Some(from) = self.placement().on(placement.mesh()) {
             let mut b = Builder::new();
             let x = b.input(self.ty().clone());
             let y = b.op(Op::Constrain(placement.sharding().into()), &[x]);
@@ -226,24 +230,26 @@ impl Array {
             computation.inputs[0] = (&from).into();
             return Ok(runtime.run(&*runtime.compile(computation)?, vec![self.clone()])?.remove(0));
         }
-        Self::assemble(runtime, self.ty(), placement, |kind, device, region| {
+        Self::assemble(runtime, self.ty(), placement, |layout, device, region| {
             let fits = |buffer: &Buffer| {
-                buffer.device().backend() == device.backend() && *buffer.ty() == kind.padded()
+                buffer.device().backend() == device.backend() && *buffer.ty() == layout.padded()
             };
-            let same = self
-                .buffers
-                .iter()
-                .zip(&self.kind.regions)
-                .filter(|(b, r)| r[..] == *region && fits(b));
-            match same
-                .map(|(buffer, _)| buffer.clone())
-                .max_by_key(|buffer| buffer.device() == device)
-            {
+            // A buffer that holds just this region can be shared or moved, best one that is there.
+            let mut same = None;
+            for (buffer, held) in self.buffers.iter().zip(&self.layout.regions) {
+                if held[..] == *region && fits(buffer) {
+                    same = Some(buffer.clone());
+                    if buffer.device() == device {
+                        break;
+                    }
+                }
+            }
+            match same {
                 Some(buffer) if buffer.device() == device => Ok(buffer),
-                Some(buffer) => Ok(kind.time(Metric::TransferBetweenDevicesTime, || {
-                    kind.client.transfer(buffer, device)
+                Some(buffer) => Ok(layout.time(Metric::TransferBetweenDevicesTime, || {
+                    layout.client.transfer(buffer, device)
                 })?),
-                None => kind.upload(device, region, self),
+                None => layout.upload(device, region, self),
             }
         })
     }
@@ -252,7 +258,7 @@ impl Array {
     /// single device. Otherwise `holder` is not called.
     pub fn register(&self, holder: impl FnOnce() -> Weak<dyn Resident>) {
         if self.placement().mesh().size() == 1
-            && let Some(runtime) = self.kind.runtime.upgrade()
+            && let Some(runtime) = self.layout.runtime.upgrade()
         {
             runtime.residents.add(holder());
         }
@@ -262,18 +268,18 @@ impl Array {
         runtime: &Runtime,
         ty: &Type,
         placement: &Placement,
-        buffer: impl Fn(&Kind, Device, &Region) -> Result<Buffer>,
+        buffer: impl Fn(&Layout, Device, &Region) -> Result<Buffer>,
     ) -> Result<Self> {
         runtime.owns(placement.mesh())?;
         if placement.sharding().dims.len() != ty.rank() {
             return Err(Error::Argument(format!("{placement} does not fit {ty}")));
         }
-        let kind = Kind::new(runtime, ty.clone(), placement.clone());
-        let parts = runtime.local_devices(placement.mesh()).into_iter().zip(&kind.regions);
+        let layout = Layout::new(runtime, ty.clone(), placement.clone());
+        let parts = runtime.local_devices(placement.mesh()).into_iter().zip(&layout.regions);
         let buffers = parts
-            .map(|((device, _), region)| buffer(&kind, device, region))
+            .map(|((device, _), region)| buffer(&layout, device, region))
             .collect::<Result<_>>()?;
-        Ok(Self { kind, buffers })
+        Ok(Self { layout, buffers })
     }
 
     fn spans_processes(&self) -> bool {
@@ -284,17 +290,19 @@ impl Array {
         // Waiting for the program is no part of the transfer.
         self.buffers[at].wait()?;
         Ok(self
-            .kind
-            .time(Metric::TransferFromDeviceTime, || self.kind.client.get(&self.buffers[at]))?)
+            .layout
+            .time(Metric::TransferFromDeviceTime, || self.layout.client.get(&self.buffers[at]))?)
     }
 }
 
 impl DataSource for Array {
     fn read(&self, region: &Region, out: &mut [u8]) -> Result<()> {
-        let (regions, mut copied) = (&self.kind.regions, 0);
+        let regions = &self.layout.regions;
+        let mut copied = 0;
         for (at, held) in regions.iter().enumerate() {
             if elements(&overlap(held, region)) > 0 && !regions[..at].contains(held) {
-                let (data, span) = (self.download(at)?, self.kind.span(held));
+                let data = self.download(at)?;
+                let span = self.layout.span(held);
                 copied += copy_overlap(
                     (data.bytes(), &span),
                     (out, region),

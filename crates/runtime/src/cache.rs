@@ -29,7 +29,8 @@ impl Cache {
         computation: Computation,
         compile: impl FnOnce(Arc<Computation>) -> Result<Executable>,
     ) -> Result<(Arc<Executable>, bool)> {
-        let (computation, mut cached) = (Arc::new(computation), true);
+        let computation = Arc::new(computation);
+        let mut cached = true;
         let slot = self.lock().slot(computation.clone());
         let result = slot.get_or_init(|| {
             cached = false;

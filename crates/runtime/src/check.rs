@@ -56,7 +56,8 @@ fn first_difference(
             let mut wanted = Literal::zeros(shard.data.ty().clone());
             whole.read(&shard.indices, wanted.bytes_mut())?;
             for (given, right) in shard.data.scalars().zip(wanted.scalars()) {
-                let (a, b) = (given.float(), right.float());
+                let a = given.float();
+                let b = right.float();
                 if given != right && !((a - b).abs() < slack || a.is_nan() && b.is_nan()) {
                     return Ok(Some((value, format!("{} has {given} for {right}", shard.device))));
                 }

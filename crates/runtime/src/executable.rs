@@ -7,7 +7,7 @@ use meshloom_compile::{Compilation, lower};
 use meshloom_mesh::Mesh;
 use meshloom_sharding::Placement;
 
-use crate::array::Kind;
+use crate::array::Layout;
 use crate::launch::Launcher;
 use crate::{Array, Computation, Error, Result, Runtime};
 
@@ -15,7 +15,7 @@ use crate::{Array, Computation, Error, Result, Runtime};
 pub struct Executable {
     computation: Arc<Computation>,
     inputs: Vec<Placement>,
-    outputs: Vec<Arc<Kind>>,
+    outputs: Vec<Arc<Layout>>,
     launcher: Launcher,
     mesh: Mesh,
     peak_bytes: u64,
@@ -49,7 +49,7 @@ impl Executable {
         let types = computation.graph.types(computation.graph.outputs()).into_iter();
         let outputs = types
             .zip(&lowered.outputs)
-            .map(|(ty, port)| Kind::new(runtime, ty, port.placement.clone()))
+            .map(|(ty, port)| Layout::new(runtime, ty, port.placement.clone()))
             .collect();
         let mesh = lowered.mesh.clone();
         let launcher = Launcher::new(runtime, lowered, &computation.options)?;
@@ -59,7 +59,8 @@ impl Executable {
     pub(crate) fn check_inputs(&self, inputs: &[Array]) -> Result<()> {
         let Computation { graph, names, .. } = self.computation();
         if inputs.len() != self.inputs.len() {
-            let (wanted, given) = (self.inputs.len(), inputs.len());
+            let wanted = self.inputs.len();
+            let given = inputs.len();
             return Err(Error::Argument(format!("the program takes {wanted} inputs, not {given}")));
         }
         for (index, (array, placement)) in inputs.iter().zip(&self.inputs).enumerate() {
@@ -83,7 +84,7 @@ impl Executable {
             .outputs
             .iter()
             .zip(outputs)
-            .map(|(kind, buffers)| Array { kind: kind.clone(), buffers })
+            .map(|(layout, buffers)| Array { layout: layout.clone(), buffers })
             .collect())
     }
 }

@@ -33,10 +33,10 @@ impl Runtime {
         let read = |(process, theirs): (usize, &[u8])| match theirs.split_first_chunk() {
             Some((value, rest)) if *rest == message[8..] => Ok(u64::from_le_bytes(*value)),
             _ => {
-                let (own, theirs) =
-                    (self.client().process(), String::from_utf8_lossy(&theirs[8..]));
+                let this = self.client().process();
+                let theirs = String::from_utf8_lossy(&theirs[8..]);
                 Err(failure(format!(
-                    "process {own} is {occasion}, but process {process} is {}",
+                    "process {this} is {occasion}, but process {process} is {}",
                     theirs.trim_end()
                 )))
             }
@@ -112,7 +112,8 @@ impl Runtime {
 impl Array {
     /// Each distinct shard that is not empty, with the first device that holds it, sorted by device.
     pub fn owners(&self) -> Vec<(Device, Vec<Range<usize>>)> {
-        let (placement, mut seen) = (self.placement(), HashSet::new());
+        let placement = self.placement();
+        let mut seen = HashSet::new();
         let shard =
             |(position, &device)| (device, placement.sharding().region(&self.ty().shape, position));
         let mut shards: Vec<_> = placement.mesh().devices().iter().enumerate().map(shard).collect();
@@ -127,19 +128,24 @@ impl Array {
         if runtime.processes() == 1 {
             return self.to_literal();
         }
-        let (mut owners, width) = (self.owners(), self.ty().dtype.bytes());
+        let width = self.ty().dtype.bytes();
+        let mut owners = self.owners();
         owners.sort_by_key(|(device, _)| device.process());
-        let (mut own, mut sizes) = (Vec::new(), vec![0; runtime.processes()]);
+        let mut local = Vec::new();
+        let mut sizes = vec![0; runtime.processes()];
         for (device, region) in &owners {
             sizes[device.process()] += elements(region) * width;
-            self.shard(*device)?.iter().for_each(|shard| own.extend(shard.data.bytes()));
+            if let Some(shard) = self.shard(*device)? {
+                local.extend(shard.data.bytes());
+            }
         }
-        let all = runtime.all_gather("gathering a tensor", own, &sizes)?;
-        let (mut whole, mut rest) = (Literal::zeros(self.ty().clone()), &all[..]);
+        let all = runtime.all_gather("gathering a tensor", local, &sizes)?;
+        let mut whole = Literal::try_zeros(self.ty().clone())?;
         let span: Vec<_> = self.ty().shape.iter().map(|&size| 0..size).collect();
+        let mut rest = &all[..];
         for (_, region) in &owners {
-            rest = &rest
-                [width * copy_overlap((rest, region), (whole.bytes_mut(), &span), region, width)..];
+            let copied = copy_overlap((rest, region), (whole.bytes_mut(), &span), region, width);
+            rest = &rest[copied * width..];
         }
         Ok(whole)
     }

@@ -66,11 +66,11 @@ impl Runtime {
         let shape = settings.mesh.clone().map_or_else(|| MeshShape::unnamed([count]), Ok)?;
         let devices = client.devices(shape.size())?;
         let mesh = Mesh::with_shape(devices.iter().copied(), shape)?;
-        let own = devices.iter().find(|device| device.process() == client.process());
-        let device = Mesh::single(*own.unwrap_or(&devices[0]));
-        let (Settings { spmd, auto, debugging, .. }, mesh_is_chosen) =
-            (&settings, settings.mesh.is_some());
-        let (spmd, auto, debugging) = (*spmd || *auto, *auto, *debugging);
+        let first_local = devices.iter().find(|device| device.process() == client.process());
+        let device = Mesh::single(*first_local.unwrap_or(&devices[0]));
+        let Settings { auto, debugging, .. } = settings;
+        let spmd = settings.spmd || auto;
+        let mesh_is_chosen = settings.mesh.is_some();
         let (metrics, residents, cache) = Default::default();
         let shared = Arc::new(Shared { client, settings, metrics, residents, cache });
         Ok(Self { shared, spmd, auto, device, mesh, mesh_is_chosen, debugging })
@@ -192,17 +192,18 @@ impl Runtime {
     }
 
     pub(crate) fn owns(&self, mesh: &Mesh) -> Result<()> {
-        let (placed, current) = (mesh.devices()[0].backend(), self.client().name());
+        let placed = mesh.devices()[0].backend();
+        let current = self.client().name();
         if placed == current { Ok(()) } else { Err(Error::OtherBackend { placed, current }) }
     }
 
     /// This process's devices in `mesh`, sorted, each with its position.
     pub(crate) fn local_devices(&self, mesh: &Mesh) -> Vec<(Device, usize)> {
         let all = mesh.devices().iter().copied().zip(0..);
-        let mut own: Vec<_> =
+        let mut local: Vec<_> =
             all.filter(|(device, _)| device.process() == self.client().process()).collect();
-        own.sort_unstable();
-        own
+        local.sort_unstable();
+        local
     }
 }
 

@@ -42,7 +42,8 @@ pub fn for_each_run<E>(
     let is_whole = |dim: usize| part[dim] == source[dim] && part[dim] == target[dim];
     let outer = (0..part.len()).rfind(|&dim| !is_whole(dim)).unwrap_or(0);
     let count = |dims: &Region| dims.iter().map(|range| range.len()).product::<usize>();
-    let (runs, length) = (count(&part[..outer]), count(&part[outer..]));
+    let runs = count(&part[..outer]);
+    let length = count(&part[outer..]);
     let mut index: Vec<_> = part.iter().map(|range| range.start).collect();
     for _ in 0..if length == 0 { 0 } else { runs } {
         let offset = |block: &Region| {

@@ -40,13 +40,14 @@ impl Access {
                 window[dim]
             }
             Op::Conv { window, .. } if operand == 0 => {
-                let own = *window.get(dim.checked_sub(1)?)?;
-                if own.size <= count {
-                    own
+                let spatial = *window.get(dim.checked_sub(1)?)?;
+                if spatial.size <= count {
+                    spatial
                 } else {
                     // The kernel is shared out, so it and the result trade roles.
-                    let size = std::mem::replace(&mut count, own.size);
-                    WindowDim { size, stride: own.dilation, dilation: own.stride, ..own }
+                    let size = std::mem::replace(&mut count, spatial.size);
+                    let WindowDim { stride, dilation, padding, .. } = spatial;
+                    WindowDim { size, stride: dilation, dilation: stride, padding }
                 }
             }
             _ => return None,
@@ -100,8 +101,8 @@ pub(crate) fn foreign(
 ) -> usize {
     let lacking = |index: usize| {
         let needed = overlap(&needed(index), &(0..size as i64));
-        let own = overlap(&needed, &((index * block) as i64..((index + 1) * block) as i64));
-        needed.count() - own.count()
+        let held = overlap(&needed, &((index * block) as i64..((index + 1) * block) as i64));
+        needed.count() - held.count()
     };
     [0, 1, parts / 2, parts.saturating_sub(2), parts - 1]
         .map(lacking)

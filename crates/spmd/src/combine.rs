@@ -17,15 +17,17 @@ pub fn combine_collectives(program: &Graph) -> Result<Graph> {
     if !program.any(&|node| is_all_reduce(node)) {
         return Ok(program.clone());
     }
-    let (mut b, mut map) = (Builder::new(), ValueMap::new(program));
+    let mut b = Builder::new();
+    let mut map = ValueMap::new(program);
     map.bind(program.inputs(), &b.inputs(program.types(program.inputs())));
     let mut waiting: Vec<Vec<&Node>> = Vec::new();
     for node in program.nodes() {
         if node.operands.iter().any(|&value| map.get(value).is_none()) {
             let feeds =
                 |member: &&Node| member.results.iter().any(|value| node.operands.contains(value));
-            let needed = waiting.extract_if(.., |batch| batch.iter().any(feeds));
-            needed.for_each(|batch| flush(&mut b, &mut map, &batch));
+            for batch in waiting.extract_if(.., |batch| batch.iter().any(feeds)) {
+                flush(&mut b, &mut map, &batch);
+            }
         }
         if is_all_reduce(node)
             && node.operands.iter().all(|&value| program.ty(value).bytes() <= SMALL)
@@ -46,7 +48,9 @@ pub fn combine_collectives(program: &Graph) -> Result<Graph> {
             b.node(node.op.clone(), &map.all(&node.operands), regions.collect::<Result<_>>()?);
         map.bind(&node.results, &results);
     }
-    waiting.iter().for_each(|batch| flush(&mut b, &mut map, batch));
+    for batch in &waiting {
+        flush(&mut b, &mut map, batch);
+    }
     Ok(b.finish(map.all(program.outputs()))?)
 }
 
@@ -58,7 +62,10 @@ fn flush(b: &mut Builder, map: &mut ValueMap, batch: &[&Node]) {
     let operands: Vec<_> = batch.iter().flat_map(|node| map.all(&node.operands)).collect();
     let results: Vec<_> = batch.iter().flat_map(|node| node.results.iter().copied()).collect();
     b.origin = batch[0].origin.clone();
-    if let (Some(reason), others @ 1..) = (&b.origin.reason, batch.len() - 1) {
+    let others = batch.len() - 1;
+    if others > 0
+        && let Some(reason) = &b.origin.reason
+    {
         b.origin.reason = Some(format!("{reason}, with {others} more").into());
     }
     map.bind(&results, &b.copy(batch[0], &operands));

@@ -1,16 +1,36 @@
 //! The cost model: what ops and collectives take on a [`Target`].
+//!
+//! An op takes its FLOPs at the device's rate, plus its memory traffic: [`OpTime`]. The layout search,
+//! the estimate of a program and the balance of pipeline stages all use that one formula, and count a
+//! loop's [`trips`] alike.
 
-use meshloom_ir::{Collective, Graph, Node, Op, Origin, Type, flops};
+use meshloom_ir::{Collective, Graph, Node, Op, Origin, Scalars, Type, Value, ValueTable, flops};
 use meshloom_mesh::{Axes, Target};
 use meshloom_sharding::Sharding;
 
-use crate::route::{Step, StepKind, route};
+use crate::route::{StepKind, route};
 
-/// How often a loop is taken to run, since its condition is not known beforehand.
-pub(crate) const ASSUMED_TRIPS: f64 = 8.0;
+/// How often a loop is taken to run if that depends on data. It is enough for the body to outweigh a
+/// reshard before the loop.
+const ASSUMED_TRIPS: usize = 8;
+/// How often a view counts as passing over its result. It moves nothing, but at no cost at all its
+/// layouts would tie. This little makes it follow its neighbours.
+pub(crate) const VIEW_PASSES: f64 = 1.0 / 64.0;
+/// The same for an elementwise op. Backends fuse chains of them, so most results stay in the cache.
+const ELEMENTWISE_PASSES: f64 = 0.5;
+/// With marks, the weight of a device's own work beside a weight of 1 for sending.
+const LOCAL_WEIGHT_WITH_MARKS: f64 = 1.0 / 32.0;
+/// With marks, the bytes that the latency of a fast link is worth. So few only break ties, since small
+/// collectives are combined later, and a model's layouts should not change with its size.
+const LATENCY_BYTES_WITH_MARKS: f64 = 8.0;
+/// The rounds of permutes at which an exchange of blocks counts double. The surcharge grows with the
+/// square, since many rounds of small permutes use the links badly, and make a long program.
+const ROUNDS_THAT_DOUBLE: f64 = 16.0;
 
-/// What one device does in one run of a per-device program. A loop's body counts once, and a
-/// conditional counts all of its branches.
+/// What one device does in one run of a per-device program.
+///
+/// A counted loop, such as `scan` makes, counts with all of its trips, and any other loop with eight.
+/// A conditional counts all of its branches.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Work {
@@ -30,10 +50,12 @@ pub struct Transfer {
     pub kind: String,
     /// The axes of its groups.
     pub axes: Axes,
-    /// The bytes that a device sends, in a ring.
+    /// The bytes that a device sends each time, in a ring.
     pub bytes: f64,
-    /// Its estimated seconds.
+    /// Its estimated seconds each time.
     pub seconds: f64,
+    /// How often it runs in one run of the program, which is once unless it is in a loop.
+    pub runs: usize,
     /// The line that caused it, and the reason.
     pub origin: Origin,
 }
@@ -42,68 +64,125 @@ impl Work {
     /// Adds up a per-device program.
     pub fn of(program: &Graph, target: &Target) -> Self {
         let mut work = Self::default();
-        work.add(program, target);
+        work.add_graph(program, 1, target);
         work
+    }
+
+    /// The work of each node of a graph, with that of its regions.
+    pub fn of_nodes(graph: &Graph, target: &Target) -> Vec<Self> {
+        let unstored = unstored_values(graph);
+        let mut works = vec![Self::default(); graph.nodes().len()];
+        for (work, node) in works.iter_mut().zip(graph.nodes()) {
+            work.add_node(graph, node, &unstored, 1, target);
+        }
+        works
     }
 
     /// The bytes that a device sends.
     pub fn bytes_sent(&self) -> f64 {
-        self.transfers.iter().fold(0.0, |total, transfer| total + transfer.bytes)
+        self.transfers.iter().fold(0.0, |sum, transfer| sum + transfer.bytes * transfer.runs as f64)
     }
 
     /// The estimated seconds of a run, with no overlap of computing and sending.
     pub fn seconds(&self) -> f64 {
-        self.compute_seconds + self.transfers.iter().map(|transfer| transfer.seconds).sum::<f64>()
+        let sending = self.transfers.iter().map(|transfer| transfer.seconds * transfer.runs as f64);
+        self.compute_seconds + sending.sum::<f64>()
     }
 
-    fn add(&mut self, graph: &Graph, target: &Target) {
-        let mut derived = vec![false; graph.value_count()];
-        graph
-            .inputs()
-            .iter()
-            .for_each(|input| derived[input.index()] = graph.ty(*input).rank() > 0);
+    fn add_graph(&mut self, graph: &Graph, runs: usize, target: &Target) {
+        let unstored = unstored_values(graph);
         for node in graph.nodes() {
-            let bytes = |&value: &_| graph.ty(value).bytes() as f64;
-            // What depends on no tensor is made where it is used, and never stored.
-            let stored =
-                !is_cheap(&node.op) || node.operands.iter().any(|value| derived[value.index()]);
-            node.results
-                .iter()
-                .for_each(|&value| derived[value.index()] = stored && graph.ty(value).rank() > 0);
-            match &node.op {
-                Op::While | Op::Case => {
-                    node.regions.iter().for_each(|region| self.add(region, target))
+            self.add_node(graph, node, &unstored, runs, target);
+        }
+    }
+
+    fn add_node(
+        &mut self,
+        graph: &Graph,
+        node: &Node,
+        unstored: &ValueTable<bool>,
+        runs: usize,
+        target: &Target,
+    ) {
+        let bytes = |value: Value| graph.ty(value).bytes() as f64;
+        match &node.op {
+            Op::While => {
+                for region in &node.regions {
+                    self.add_graph(region, runs.saturating_mul(trips(graph, node)), target);
                 }
-                Op::Collective { axes, kind } => {
-                    let bytes = kind.bytes_sent(node.operands.iter().map(bytes).sum(), axes.size());
-                    let (kind, origin) = (node.op.name(), node.origin.clone());
-                    let seconds = Prices::real(target).collective(bytes, axes);
-                    self.transfers.push(Transfer {
-                        kind,
-                        axes: axes.clone(),
-                        bytes,
-                        seconds,
-                        origin,
-                    });
+            }
+            Op::Case | Op::Remat | Op::Gradient { .. } | Op::Batched { .. } | Op::Manual { .. } => {
+                for region in &node.regions {
+                    self.add_graph(region, runs, target);
                 }
-                op if stored => {
-                    let reads =
-                        node.operands.iter().enumerate().map(|(i, x)| reads(op, i) * bytes(x));
-                    let moved: f64 =
-                        reads.chain(node.results.iter().map(|y| writes(op) * bytes(y))).sum();
-                    self.flops += flops(graph, node);
-                    self.compute_seconds +=
-                        flop_seconds(graph, node, target) + moved / target.memory_bandwidth;
-                }
-                _ => {}
+            }
+            Op::Collective { axes, kind } => {
+                let held = node.operands.iter().copied().map(bytes).sum();
+                let sent = kind.bytes_sent(held, axes.size());
+                self.transfers.push(Transfer {
+                    kind: node.op.name(),
+                    axes: axes.clone(),
+                    bytes: sent,
+                    seconds: Prices::real(target).collective(sent, axes),
+                    runs,
+                    origin: node.origin.clone(),
+                });
+            }
+            _ if node.results.iter().all(|&result| unstored[result]) => {}
+            _ => {
+                let flops = flops(graph, node);
+                let operand_bytes = |index: usize| bytes(node.operands[index]);
+                let result_bytes = |index: usize| bytes(node.results[index]);
+                let time = OpTime::new(graph, node, flops, target, operand_bytes, result_bytes);
+                self.flops += runs as f64 * flops;
+                self.compute_seconds += runs as f64 * time.seconds(1.0);
             }
         }
     }
 }
 
-pub(crate) fn flop_seconds(graph: &Graph, node: &Node, target: &Target) -> f64 {
-    let narrow = node.operands.first().is_some_and(|&x| graph.ty(x).dtype.bytes() < 4);
-    flops(graph, node) / if narrow { target.flops_bf16 } else { target.flops_f32 }
+/// The seconds of one op on one device.
+pub(crate) struct OpTime {
+    /// Of all its `flops`, however they are divided.
+    pub(crate) arithmetic: f64,
+    /// Of reading and writing tensors of the given sizes.
+    memory: f64,
+}
+
+impl OpTime {
+    /// The sizes, by the index of an operand or a result, may be those of shards.
+    pub(crate) fn new(
+        graph: &Graph,
+        node: &Node,
+        flops: f64,
+        target: &Target,
+        operand_bytes: impl Fn(usize) -> f64,
+        result_bytes: impl Fn(usize) -> f64,
+    ) -> Self {
+        let narrow = node.operands.first().is_some_and(|&x| graph.ty(x).dtype.bytes() < 4);
+        let rate = if narrow { target.flops_bf16 } else { target.flops_f32 };
+        let streamed = (0..node.operands.len()).filter(|&index| reads_whole(&node.op, index));
+        let read: f64 = streamed.map(operand_bytes).sum();
+        let written: f64 = (0..node.results.len()).map(result_bytes).sum();
+        let moved = read + passes_over_results(&node.op) * written;
+        Self { arithmetic: flops / rate, memory: moved / target.memory_bandwidth }
+    }
+
+    /// For a device that does `share` of the arithmetic.
+    pub(crate) fn seconds(&self, share: f64) -> f64 {
+        share * self.arithmetic + self.memory
+    }
+}
+
+/// How often a loop's body runs.
+pub(crate) fn trips(graph: &Graph, node: &Node) -> usize {
+    graph.trip_count(node, &node.operands).unwrap_or(ASSUMED_TRIPS)
+}
+
+/// What cheap ops make from scalars, such as a mask. It is made where it is used, and so takes
+/// neither time nor memory.
+pub(crate) fn unstored_values(graph: &Graph) -> ValueTable<bool> {
+    graph.made_from_scalars(Scalars::All, |node| is_cheap(&node.op))
 }
 
 /// Whether an op is cheaper to repeat than its result is to keep or to send.
@@ -119,25 +198,19 @@ pub(crate) fn is_view(op: &Op) -> bool {
         || matches!(op, Op::Reshape(_) | Op::Broadcast { .. } | Op::Transpose(_) | Op::Slice { .. })
 }
 
-/// How often an op passes over an operand in memory.
-pub(crate) fn reads(op: &Op, operand: usize) -> f64 {
+/// Whether an op streams all of an operand from memory. One that indexes a tensor touches only a part
+/// of it, and an elementwise op is taken to be fused with whatever makes its operands.
+fn reads_whole(op: &Op, operand: usize) -> bool {
     match op {
-        Op::Gather(_) | Op::DynamicSlice(_) | Op::Scatter { .. } | Op::DynamicUpdate
-            if operand == 0 =>
-        {
-            0.0
-        }
-        _ if op.is_elementwise() || is_view(op) => 0.0,
-        _ => 1.0,
+        Op::Gather(_) | Op::DynamicSlice(_) | Op::Scatter { .. } | Op::DynamicUpdate => operand > 0,
+        _ => !op.is_elementwise() && !is_view(op),
     }
 }
 
-/// How often an op passes over a result. Most links of an elementwise chain stay in the cache, and
-/// a view counts a little, so that it follows its neighbours' layout.
-pub(crate) fn writes(op: &Op) -> f64 {
+fn passes_over_results(op: &Op) -> f64 {
     match op {
-        _ if is_view(op) => 1.0 / 64.0,
-        _ if op.is_elementwise() => 0.5,
+        _ if is_view(op) => VIEW_PASSES,
+        _ if op.is_elementwise() => ELEMENTWISE_PASSES,
         _ => 1.0,
     }
 }
@@ -149,7 +222,7 @@ pub(crate) struct Prices<'a> {
     /// The weight of a device's own work, beside a weight of 1 for sending.
     pub(crate) local: f64,
     /// The weight of latency.
-    pub(crate) latency: f64,
+    latency: f64,
 }
 
 impl<'a> Prices<'a> {
@@ -158,16 +231,13 @@ impl<'a> Prices<'a> {
         Self { target, local: 1.0, latency: 1.0 }
     }
 
-    /// Bytes sent come first. Latency only breaks ties, since small collectives are combined and a
-    /// model's layouts should not change with its size.
+    /// Bytes sent come first, then local work, and latency only breaks ties.
     pub(crate) fn traffic_first(target: &'a Target) -> Self {
-        Self {
-            target,
-            local: 1.0 / 32.0,
-            latency: 8.0 / (target.fast.bandwidth * target.fast.latency),
-        }
+        let latency = LATENCY_BYTES_WITH_MARKS / (target.fast.bandwidth * target.fast.latency);
+        Self { target, local: LOCAL_WEIGHT_WITH_MARKS, latency }
     }
 
+    /// The bytes at the speed of the slowest link, and a latency for each level of a binary tree.
     pub(crate) fn collective(&self, bytes_sent: f64, axes: &Axes) -> f64 {
         let link = self.target.link(axes);
         bytes_sent / link.bandwidth + self.latency * link.latency * (axes.size() as f64).log2()
@@ -179,30 +249,32 @@ impl<'a> Prices<'a> {
 
     pub(crate) fn reshard(&self, ty: &Type, from: &Sharding, to: &Sharding) -> f64 {
         let steps = route(&ty.shape, from, to);
-        let starts = [from].into_iter().chain(steps.iter().map(|step| &step.after));
-        let cost = |(step, before): (&Step, &Sharding)| {
-            let (after, group) = (shard_bytes(ty, &step.after), step.axes.size());
+        let mut total = 0.0;
+        let mut before = from;
+        for step in &steps {
+            let group = step.axes.size();
+            let bytes_after = shard_bytes(ty, &step.after);
             let sending = match &step.kind {
-                StepKind::Slice(_) | StepKind::MakePending => 0.0,
-                StepKind::Collective(kind @ Collective::ReduceScatter(_)) => {
-                    self.collective(kind.bytes_sent(after * group as f64, group), &step.axes)
-                }
+                StepKind::Slice(_) | StepKind::MakePartial => 0.0,
                 StepKind::Collective(kind) => {
-                    self.collective(kind.bytes_sent(shard_bytes(ty, before), group), &step.axes)
+                    let bytes_before = match kind {
+                        // Its operand is padded to a whole number of shards.
+                        Collective::ReduceScatter(_) => bytes_after * group as f64,
+                        _ => shard_bytes(ty, before),
+                    };
+                    self.collective(kind.bytes_sent(bytes_before, group), &step.axes)
                 }
-                // Many rounds of small permutes use the links badly, and make a long program.
                 StepKind::Blocks => {
                     let rounds = rounds(before, &step.after);
-                    rounds
-                        * self.collective(
-                            after / rounds * (1.0 + (rounds / 16.0).powi(2)),
-                            &step.axes,
-                        )
+                    let surcharge = 1.0 + (rounds / ROUNDS_THAT_DOUBLE).powi(2);
+                    rounds * self.collective(bytes_after / rounds * surcharge, &step.axes)
                 }
             };
-            sending + self.memory(2.0 * after)
-        };
-        steps.iter().zip(starts).map(cost).sum()
+            // The new shard is read from somewhere, and written.
+            total += sending + self.memory(2.0 * bytes_after);
+            before = &step.after;
+        }
+        total
     }
 }
 

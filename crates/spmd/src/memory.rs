@@ -1,8 +1,12 @@
 //! Estimates the memory that a per-device program needs.
 
-use meshloom_ir::{Graph, Node, Op, Value};
+use meshloom_ir::{Graph, Node, Op, Value, ValueTable};
 
-use crate::cost::{is_cheap, is_view};
+use crate::cost::{is_view, unstored_values};
+
+/// How many nodes after an elementwise op its last reader may come, for the two to count as fused.
+/// An optimizer's update of one weight fits within this, and a saved activation does not.
+const FUSION_WINDOW: usize = 32;
 
 /// The bytes that a device holds when a program is at its fullest.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -21,79 +25,73 @@ impl Memory {
     }
 }
 
-/// Follows the values' lifetimes in the program's order. Like the backends, it takes views and the
-/// inner links of elementwise chains to need no memory. `aliases` pairs inputs with outputs.
+/// Follows the values' lifetimes in the program's order. Like any backend that fuses, it takes views
+/// and the inner links of elementwise chains to need no memory. `aliases` pairs inputs with outputs.
 pub fn peak_memory(program: &Graph, aliases: &[(usize, usize)]) -> Memory {
-    let (nodes, bytes) = (program.nodes(), |value: Value| program.ty(value).bytes() as u64);
-    let mut owns = owners(program);
-    aliases
-        .iter()
-        .for_each(|&(_, output)| owns[program.outputs()[output].index()] = Storage::Argument);
-
-    // Whatever is computed where it is read keeps its own operands alive until then.
-    let mut last_read = vec![0; program.value_count()];
-    program.outputs().iter().for_each(|value| last_read[value.index()] = nodes.len());
-    for (at, node) in nodes.iter().enumerate().rev() {
-        for (i, operand) in node.operands.iter().enumerate() {
-            let result = node.results.get(if node.op == Op::Barrier { i } else { 0 });
-            let fused = result.filter(|value| owns[value.index()] == Storage::None);
-            let until = fused.map_or(at, |value| last_read[value.index()].max(at));
-            last_read[operand.index()] = last_read[operand.index()].max(until);
-        }
+    let bytes = |value: Value| program.ty(value).bytes() as u64;
+    let mut storage = storage(program);
+    for &(_, output) in aliases {
+        storage[program.outputs()[output]] = Storage::Argument;
     }
+    // Whatever is computed where it is read keeps its operands alive until then.
+    let last_uses = program.last_uses_through(|node, operand| {
+        let result = *node.results.get(if node.op == Op::Barrier { operand } else { 0 })?;
+        (storage[result] == Storage::None).then_some(result)
+    });
 
-    let mut freed = vec![0; nodes.len() + 1];
-    let (mut live, mut temporaries) = (0, 0);
-    for (at, node) in nodes.iter().enumerate() {
-        for &value in node.results.iter().filter(|value| owns[value.index()] == Storage::Own) {
-            live += bytes(value);
-            freed[last_read[value.index()].max(at)] += bytes(value);
+    let mut freed_after = vec![0; program.nodes().len() + 1];
+    let mut live = 0;
+    let mut peak = 0;
+    for (at, node) in program.nodes().iter().enumerate() {
+        for &result in &node.results {
+            if storage[result] == Storage::Temporary {
+                live += bytes(result);
+                freed_after[last_uses[result].max(at)] += bytes(result);
+            }
         }
         let inner = node.regions.iter().map(|region| peak_memory(region, &[]).temporaries).max();
-        let reused = if overwrites(node) { freed[at].min(bytes(node.results[0])) } else { 0 };
-        temporaries = u64::max(temporaries, live + inner.unwrap_or(0) - reused);
-        live -= freed[at];
+        let reused = if overwrites(node) { freed_after[at].min(bytes(node.results[0])) } else { 0 };
+        peak = u64::max(peak, live + inner.unwrap_or(0) - reused);
+        live -= freed_after[at];
     }
-    Memory { arguments: program.inputs().iter().copied().map(bytes).sum(), temporaries }
+    Memory { arguments: program.inputs().iter().copied().map(bytes).sum(), temporaries: peak }
 }
 
+/// Where a value is kept.
 #[derive(Clone, Copy, PartialEq)]
 enum Storage {
-    Own,
+    Temporary,
+    /// In an input's memory.
     Argument,
+    /// Nowhere: it is a view, or is computed where it is read.
     None,
 }
 
-fn owners(graph: &Graph) -> Vec<Storage> {
-    // For each value: whether only fusible ops read it, and over how long a stretch.
-    let mut fusible = vec![true; graph.value_count()];
-    let mut last_read = vec![0; graph.value_count()];
-    for (at, node) in graph.nodes().iter().enumerate() {
-        for operand in &node.operands {
-            fusible[operand.index()] &=
-                node.op.is_elementwise() || matches!(node.op, Op::Reduce { .. });
-            last_read[operand.index()] = at;
+fn storage(graph: &Graph) -> ValueTable<Storage> {
+    let mut readers_fuse = ValueTable::new(graph, true);
+    for node in graph.nodes() {
+        if !node.op.is_elementwise() && !matches!(node.op, Op::Reduce { .. }) {
+            readers_fuse.set_all(&node.operands, false);
         }
     }
-    let mut owns = vec![Storage::Argument; graph.value_count()];
-    let mut generated = vec![false; graph.value_count()];
+    let last_uses = graph.last_uses();
+    let unstored = unstored_values(graph);
+    let mut storage = ValueTable::new(graph, Storage::Argument);
     for (at, node) in graph.nodes().iter().enumerate() {
-        let from_nothing = |x: &Value| generated[x.index()] || graph.ty(*x).rank() == 0;
-        let free = is_cheap(&node.op) && node.operands.iter().all(from_nothing);
-        for value in node.results.iter().map(|value| value.index()) {
-            const CHAIN: usize = 32;
-            let link = node.op.is_elementwise() && fusible[value] && last_read[value] <= at + CHAIN;
-            generated[value] = free;
-            owns[value] =
-                if free || link || is_view(&node.op) { Storage::None } else { Storage::Own };
+        for &result in &node.results {
+            let is_fused = node.op.is_elementwise()
+                && readers_fuse[result]
+                && last_uses[result] <= at + FUSION_WINDOW;
+            let needs_none = unstored[result] || is_fused || is_view(&node.op);
+            storage[result] = if needs_none { Storage::None } else { Storage::Temporary };
         }
     }
     for &output in graph.outputs() {
         if graph.producer(output).is_some_and(|node| !is_view(&node.op)) {
-            owns[output.index()] = Storage::Own;
+            storage[output] = Storage::Temporary;
         }
     }
-    owns
+    storage
 }
 
 /// Whether an op can write its result over an operand that dies with it.

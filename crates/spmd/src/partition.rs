@@ -71,7 +71,7 @@ pub struct Partitioned {
     pub graph: Graph,
     /// The layout of each input.
     pub inputs: Vec<Sharding>,
-    /// The layout of each output. None holds a pending sum.
+    /// The layout of each output. None holds a partial sum.
     pub outputs: Vec<Sharding>,
 }
 
@@ -80,8 +80,10 @@ pub fn partition(graph: &Graph, request: &Request) -> Result<Partitioned> {
     let _span = tracing::debug_span!("partition", nodes = graph.nodes().len()).entered();
     let graph = prepare(graph, request)?;
     let solution = Solution::find(&graph, request);
-    let (inputs, outputs) = solution.signature();
+    let inputs = solution.inputs();
+    let outputs = solution.outputs();
     let mut program = simplify(&emit::program(&graph, &solution, request, &inputs, &outputs)?)?;
+    // Collectives of different stages must stay apart. Whoever separates the stages combines them.
     if !program.any(&|node| node.origin.stage.is_some()) {
         program = combine_collectives(&program)?;
     }

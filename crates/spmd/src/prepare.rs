@@ -15,7 +15,8 @@ pub(crate) fn prepare(graph: &Graph, request: &Request) -> Result<Graph> {
         [("input", graph.inputs(), &request.inputs), ("output", graph.outputs(), &request.outputs)];
     for (side, values, constraints) in sides {
         if values.len() != constraints.len() {
-            let (count, given) = (values.len(), constraints.len());
+            let count = values.len();
+            let given = constraints.len();
             return Err(Error::Request(format!("{given} constraints for {count} {side}s")));
         }
         for (index, (&value, constraint)) in values.iter().zip(constraints).enumerate() {
@@ -106,7 +107,9 @@ fn lower_node(
 
 /// Spells out the accumulator of a 16-bit sum, so that partial sums travel in it.
 fn widened(b: &mut Builder, node: &Node, x: &[Value]) -> Option<Value> {
-    let (mut op, mut x) = (node.op.clone(), Values::from(x));
+    let mut op = node.op.clone();
+    let mut x = Values::from(x);
+    // A product sums in the type of its result. The other ops need their first operands converted.
     let (narrow, converted) = match &mut op {
         Op::Dot { dtype, .. } | Op::Conv { dtype, .. } => {
             (std::mem::replace(dtype, dtype.accumulator()), 0)
@@ -118,7 +121,9 @@ fn widened(b: &mut Builder, node: &Node, x: &[Value]) -> Option<Value> {
     if narrow == narrow.accumulator() {
         return None;
     }
-    x[..converted].iter_mut().for_each(|value| *value = b.convert(*value, narrow.accumulator()));
+    for operand in &mut x[..converted] {
+        *operand = b.convert(*operand, narrow.accumulator());
+    }
     let wide = b.op(op, &x);
     Some(b.convert(wide, narrow))
 }

@@ -18,13 +18,13 @@ pub(crate) enum StepKind {
     /// Each device fetches the blocks that it lacks from whoever has them.
     Blocks,
     /// One device of each group keeps the value, and the others hold zeros.
-    MakePending,
+    MakePartial,
 }
 
 /// Shrinks first and grows last, so that each collective moves as little as it can.
 pub(crate) fn route(shape: &[usize], from: &Sharding, to: &Sharding) -> Vec<Step> {
     let mut route = Route::new(shape, from, to);
-    while route.scatter(false) || route.scatter(true) || route.all_to_all() || route.reduce() {}
+    while route.slice() || route.reduce_scatter() || route.all_to_all() || route.reduce() {}
     if !route.gather() {
         route.dims = route.goal.clone();
         let axes = from.split_axes().chain(to.split_axes()).collect();
@@ -32,7 +32,7 @@ pub(crate) fn route(shape: &[usize], from: &Sharding, to: &Sharding) -> Vec<Step
     }
     let unsplit = to.pending.without(&route.kept);
     if !unsplit.is_empty() {
-        route.steps.push(Step { kind: StepKind::MakePending, axes: unsplit, after: to.clone() });
+        route.steps.push(Step { kind: StepKind::MakePartial, axes: unsplit, after: to.clone() });
     }
     route.steps
 }
@@ -42,8 +42,9 @@ struct Route<'a> {
     shape: &'a [usize],
     dims: Vec<Vec<Axis>>,
     goal: Vec<Vec<Axis>>,
-    /// Pending axes that must be summed, and those that stay pending.
+    /// The axes with partial sums that must be reduced.
     owed: Vec<Axis>,
+    /// Those whose partial sums stay.
     kept: Vec<Axis>,
     steps: Vec<Step>,
 }
@@ -56,61 +57,79 @@ impl<'a> Route<'a> {
         let cut = |axes: &Axes| axes.iter().flat_map(|axis| axis.pieces(&all)).collect::<Vec<_>>();
         let stays = cut(&to.pending);
         let (kept, owed) = cut(&from.pending).into_iter().partition(|axis| stays.contains(axis));
-        let (dims, goal) = (from.dims.iter().map(cut).collect(), to.dims.iter().map(cut).collect());
+        let dims = from.dims.iter().map(cut).collect();
+        let goal = to.dims.iter().map(cut).collect();
         Self { shape, dims, goal, owed, kept, steps: Vec::new() }
     }
 
-    /// Splits a dimension further: over pending axes by reduce-scatter, or else over idle ones.
-    fn scatter(&mut self, sum: bool) -> bool {
-        let busy =
-            |axis: Axis| self.dims.iter().flatten().chain(&self.owed).any(|own| own.overlaps(axis));
-        let fits = |axis: &&Axis| if sum { self.owed.contains(axis) } else { !busy(**axis) };
-        let found = (0..self.shape.len()).find_map(|dim| {
-            let run: Vec<_> = self.missing(dim).iter().take_while(fits).copied().collect();
+    /// Splits a dimension further over axes that are idle, which takes no communication.
+    fn slice(&mut self) -> bool {
+        let in_use = || self.dims.iter().flatten().chain(&self.owed);
+        let is_idle = |axis: Axis| !in_use().any(|used| used.overlaps(axis));
+        let Some((dim, run)) = self.next_split(is_idle) else { return false };
+        self.append(dim, run, StepKind::Slice(dim));
+        true
+    }
+
+    /// Splits a dimension further over axes that hold partial sums.
+    fn reduce_scatter(&mut self) -> bool {
+        let Some((dim, run)) = self.next_split(|axis| self.owed.contains(&axis)) else {
+            return false;
+        };
+        self.append(dim, run, StepKind::Collective(Collective::ReduceScatter(dim)));
+        true
+    }
+
+    /// The first dimension whose next missing axes are `allowed`, and those axes.
+    fn next_split(&self, allowed: impl Fn(Axis) -> bool) -> Option<(usize, Vec<Axis>)> {
+        (0..self.shape.len()).find_map(|dim| {
+            let missing = self.missing(dim).iter().copied();
+            let run: Vec<_> = missing.take_while(|&axis| allowed(axis)).collect();
             self.can_split(dim, &run).then_some((dim, run))
-        });
-        found.map(|(dim, run)| self.append(dim, run, sum)).is_some()
+        })
     }
 
     /// Moves the minor axes of one dimension to another that needs them next.
     fn all_to_all(&mut self) -> bool {
-        for (concat, split) in
-            (0..self.shape.len()).flat_map(|a| (0..self.shape.len()).map(move |b| (a, b)))
-        {
-            let (own, missing) = (&self.dims[concat], self.missing(split));
-            let Some(stay) = (0..own.len()).find(|&at| missing.starts_with(&own[at..])) else {
-                continue;
-            };
-            let run = own[stay..].to_vec();
-            if self.can_split(split, &run)
-                && nests(self.shape[concat], parts(&own[..stay]), parts(&run))
-            {
-                self.dims[concat].truncate(stay);
-                self.dims[split].extend(&run);
-                let kind = Collective::AllToAll { split, concat };
-                self.record(StepKind::Collective(kind), run.into_iter().collect());
-                return true;
+        for concat in 0..self.shape.len() {
+            for split in 0..self.shape.len() {
+                let held = &self.dims[concat];
+                let missing = self.missing(split);
+                let Some(stay) = (0..held.len()).find(|&at| missing.starts_with(&held[at..]))
+                else {
+                    continue;
+                };
+                let run = held[stay..].to_vec();
+                if self.can_split(split, &run)
+                    && nests(self.shape[concat], parts(&held[..stay]), parts(&run))
+                {
+                    self.dims[concat].truncate(stay);
+                    let kind = Collective::AllToAll { split, concat };
+                    self.append(split, run, StepKind::Collective(kind));
+                    return true;
+                }
             }
         }
         false
     }
 
-    /// Settles pending sums that could not be scattered straight to their place.
+    /// Reduces partial sums that could not be scattered straight to their place: by a reduce-scatter
+    /// onto a dimension that wants those axes in some order, or else by an all-reduce.
     fn reduce(&mut self) -> bool {
-        let on_the_way = (0..self.shape.len()).find_map(|dim| {
-            let run: Vec<_> =
-                self.goal[dim].iter().filter(|axis| self.owed.contains(axis)).copied().collect();
-            (self.can_split(dim, &run) && self.shape[dim].is_multiple_of(parts(&self.goal[dim])))
-                .then_some((dim, run))
-        });
-        if let Some((dim, run)) = on_the_way {
-            self.append(dim, run, true);
-        } else if self.owed.is_empty() {
+        if self.owed.is_empty() {
             return false;
-        } else {
-            let axes = std::mem::take(&mut self.owed).into_iter().collect();
-            self.record(StepKind::Collective(Collective::AllReduce(Reducer::Sum)), axes);
         }
+        for dim in 0..self.shape.len() {
+            let wanted = &self.goal[dim];
+            let run: Vec<_> =
+                wanted.iter().filter(|axis| self.owed.contains(axis)).copied().collect();
+            if self.can_split(dim, &run) && self.shape[dim].is_multiple_of(parts(wanted)) {
+                self.append(dim, run, StepKind::Collective(Collective::ReduceScatter(dim)));
+                return true;
+            }
+        }
+        let axes = std::mem::take(&mut self.owed).into_iter().collect();
+        self.record(StepKind::Collective(Collective::AllReduce(Reducer::Sum)), axes);
         true
     }
 
@@ -120,13 +139,16 @@ impl<'a> Route<'a> {
             let extra = self.dims[dim].strip_prefix(&self.goal[dim][..]);
             extra.is_some_and(|extra| nests(self.shape[dim], parts(&self.goal[dim]), parts(extra)))
         });
-        for dim in (0..self.shape.len()).rev().filter(|_| only_gathers) {
+        if !only_gathers {
+            return false;
+        }
+        for dim in (0..self.shape.len()).rev() {
             let axes: Axes = self.dims[dim].drain(self.goal[dim].len()..).collect();
             if !axes.is_empty() {
                 self.record(StepKind::Collective(Collective::AllGather(dim)), axes);
             }
         }
-        only_gathers
+        true
     }
 
     /// The axes that a dimension still lacks, if it has no wrong ones.
@@ -138,14 +160,10 @@ impl<'a> Route<'a> {
         !run.is_empty() && nests(self.shape[dim], parts(&self.dims[dim]), parts(run))
     }
 
-    fn append(&mut self, dim: usize, run: Vec<Axis>, sum: bool) {
+    /// Records a step that leaves `dim` split over `run` as well.
+    fn append(&mut self, dim: usize, run: Vec<Axis>, kind: StepKind) {
         self.dims[dim].extend(&run);
         self.owed.retain(|axis| !run.contains(axis));
-        let kind = if sum {
-            StepKind::Collective(Collective::ReduceScatter(dim))
-        } else {
-            StepKind::Slice(dim)
-        };
         self.record(kind, run.into_iter().collect());
     }
 

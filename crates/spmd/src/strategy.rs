@@ -8,7 +8,7 @@ use meshloom_sharding::Sharding;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Strategy {
     pub(crate) factors: Vec<Axes>,
-    /// The axes along which a linear op runs on addends.
+    /// The axes along which a linear op runs on partial sums.
     pub(crate) pending: Axes,
 }
 
@@ -43,9 +43,9 @@ impl Strategy {
 
     /// Stops using `axes`.
     pub(crate) fn release(&mut self, axes: &[Axis]) {
-        for own in self.factors.iter_mut().chain([&mut self.pending]) {
-            if axes.iter().any(|&axis| own.overlaps(axis)) {
-                *own = own.without(axes);
+        for used in self.factors.iter_mut().chain([&mut self.pending]) {
+            if axes.iter().any(|&axis| used.overlaps(axis)) {
+                *used = used.without(axes);
             }
         }
     }
@@ -55,8 +55,9 @@ impl Strategy {
         self.release(axes);
         let sizes: Vec<_> = dim.iter().map(|&factor| rule.factors[factor as usize].size).collect();
         let mut shares = spread(axes, &sizes).unwrap_or_else(|| vec![axes.clone()]).into_iter();
-        dim.iter()
-            .for_each(|&factor| self.factors[factor as usize] = shares.next().unwrap_or_default());
+        for &factor in dim {
+            self.factors[factor as usize] = shares.next().unwrap_or_default();
+        }
         (!dim.is_empty() || axes.is_empty()).then_some(())
     }
 
@@ -86,7 +87,7 @@ impl Strategy {
         self.divided().map(share).product()
     }
 
-    /// The axes of the factors that leave addends in a result with these dimensions.
+    /// The axes of the factors that leave partial sums in a result with these dimensions.
     fn summed(&self, rule: &Rule, dims: &FactorsOfDims) -> impl Iterator<Item = Axis> {
         let sums = |factor: usize| {
             matches!(rule.factors[factor].kind, FactorKind::Sum | FactorKind::Indexed)

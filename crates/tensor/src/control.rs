@@ -57,7 +57,8 @@ fn looped(body: Result<Traced>, state: &[&Tensor], rows: &[&Tensor]) -> Result<V
     [state, rows].concat().into_iter().try_for_each(Tensor::intact)?;
     let body = body?;
     let operands: Vec<_> = state.iter().chain(rows).copied().chain(&body.captured).collect();
-    let (carried, graph) = (state.len(), &body.graph);
+    let carried = state.len();
+    let graph = &body.graph;
     Tensor::try_apply("scan", &operands, body.mesh.clone(), |b, x| {
         let trips =
             rows.first().and_then(|first| first.shape().first()).filter(|&&trips| trips > 0);
@@ -110,7 +111,8 @@ fn row_at(b: &mut Builder, stack: Value, index: Value) -> (Vec<Value>, Vec<usize
 
 #[track_caller]
 fn branched(condition: &Tensor, yes: Result<Traced>, no: Result<Traced>) -> Result<Vec<Tensor>> {
-    let (yes, no) = (yes?, no?);
+    let yes = yes?;
+    let no = no?;
     if yes.mesh.iter().zip(&no.mesh).any(|(a, b)| a.devices() != b.devices()) {
         return Err(Error::invalid("the branches of `cond` are marked for different devices"));
     }

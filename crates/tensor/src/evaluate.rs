@@ -113,7 +113,8 @@ pub(crate) fn all(tensors: &[Tensor]) -> Result<()> {
 fn run(web: &Web, outputs: &[Tensor]) -> Result<Vec<Array>> {
     let runtime = Runtime::current()?;
     let inputs: Vec<_> = web.leaves.iter().map(|leaf| (leaf.clone(), None)).collect();
-    let (graph, mesh) = (web.graph(&inputs, outputs)?, web.only_mesh()?);
+    let graph = web.graph(&inputs, outputs)?;
+    let mesh = web.only_mesh()?;
     let computation = frontend::computation(
         graph,
         &Vec::from_iter(&web.leaves),

@@ -24,7 +24,8 @@ pub fn shard_map<T: Tree, R: Tree>(
     body: impl FnOnce(&Peers, &T) -> R,
 ) -> R {
     let splits = resolve(mesh, input_specs, &inputs.tensors());
-    let (mut trace, mut split) = (Trace::begin(), splits.iter().flatten());
+    let mut trace = Trace::begin();
+    let mut split = splits.iter().flatten();
     let local = inputs.map(|tensor| {
         let shape =
             split.next().map_or(tensor.shape().into(), |split| split.padded_shape(tensor.shape()));

@@ -125,8 +125,8 @@ impl Tensor {
 
     #[track_caller]
     pub(crate) fn constrained(&self, mesh: &Mesh, constraint: Constraint) -> Result<Self> {
-        let (state, placement) =
-            (self.state().clone(), || Placement::new(mesh, constraint.closed()));
+        let state = self.state().clone();
+        let placement = || Placement::new(mesh, constraint.closed());
         let placed: Result<Self> = match state {
             State::Deferred { source, .. } if !trace::is_tracing() => Ok(Self::with_state(
                 self.ty().clone(),

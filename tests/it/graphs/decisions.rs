@@ -9,7 +9,8 @@ use super::harness::{check, mesh};
 
 /// `specs` lists the inputs' and then the outputs'. Those left out are open.
 fn request(graph: &Graph, axes: &str, specs: &[&str]) -> Request {
-    let (mut request, mesh) = (Request::new(graph, mesh(axes)), mesh(axes));
+    let mut request = Request::new(graph, mesh(axes));
+    let mesh = mesh(axes);
     for (constraint, spec) in request.inputs.iter_mut().chain(&mut request.outputs).zip(specs) {
         *constraint = spec.parse::<Spec>().unwrap().resolve(&mesh, constraint.dims.len()).unwrap();
     }

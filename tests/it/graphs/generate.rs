@@ -151,13 +151,15 @@ impl Generator {
                 (Op::Concat(dim), parts[self.below(3)..][..3].to_vec())
             }
             5 => {
-                let (mut wide, mut dims) = (shape.to_vec(), (0..=shape.len()).collect::<Vec<_>>());
+                let mut wide = shape.to_vec();
+                let mut dims = (0..=shape.len()).collect::<Vec<_>>();
                 wide.insert(dim, self.size());
                 dims.remove(dim);
                 (Op::Broadcast { shape: wide, dims }, vec![x])
             }
             _ => {
-                let (mut left, mut new) = (shape.iter().product::<usize>(), Vec::new());
+                let mut left = shape.iter().product::<usize>();
+                let mut new = Vec::new();
                 for _ in 0..self.below(4) {
                     new.push(
                         self.pick(
@@ -183,7 +185,8 @@ impl Generator {
             };
         }
         let mut indexed = self.subset(shape.len());
-        let (mut outer, mut batch) = (vec![self.size()], Vec::new());
+        let mut outer = vec![self.size()];
+        let mut batch = Vec::new();
         if indexed.len() > 1 && self.below(2) == 0 {
             batch.push((indexed.remove(0), 1));
             outer.push(shape[batch[0].0]);
@@ -210,7 +213,8 @@ impl Generator {
     }
 
     fn reduction(&mut self, x: Value, shape: &[usize]) -> Value {
-        let (dims, dim) = (self.subset(shape.len()), self.below(shape.len()));
+        let dims = self.subset(shape.len());
+        let dim = self.below(shape.len());
         let order = self.b.op(Op::Iota { ty: Type::new(self.float, shape), dim }, &[]);
         let (value, index) = match self.below(6) {
             0 => {
@@ -253,8 +257,9 @@ impl Generator {
     fn windowed(&mut self, x: Value, shape: &[usize]) -> Value {
         let kind = self.below(4);
         if kind >= 2 {
-            let (groups, channels, outputs) =
-                (1 + self.below(2), 1 + self.below(3), 1 + self.below(3));
+            let groups = 1 + self.below(2);
+            let channels = 1 + self.below(3);
+            let outputs = 1 + self.below(3);
             let spatial: Vec<_> = (0..=self.below(2)).map(|_| 2 + self.size()).collect();
             let window: Vec<_> = spatial.iter().map(|&n| self.window(n, n)).collect();
             let kernel: Vec<_> =
@@ -284,12 +289,14 @@ impl Generator {
             dim.size = if dim.count(n) == 0 { 1 } else { dim.size };
         }
         let counts: Vec<_> = window.iter().zip(shape).map(|(dim, &n)| dim.count(n)).collect();
-        let (source, select) = (self.tensor(&counts), self.pick(&[Direction::Ge, Direction::Le]));
+        let source = self.tensor(&counts);
+        let select = self.pick(&[Direction::Ge, Direction::Le]);
         self.b.op(Op::SelectAndScatter { window, select }, &[x, source])
     }
 
     fn composite(&mut self, x: Value, shape: &[usize]) -> Value {
-        let (rows, width) = (&shape[..shape.len() - 1], shape[shape.len() - 1]);
+        let rows = &shape[..shape.len() - 1];
+        let width = shape[shape.len() - 1];
         let (op, operands) = match self.below(5) {
             4 => self.attention(),
             0 => (Composite::Activation(Activation::Silu), vec![x]),
@@ -302,13 +309,13 @@ impl Generator {
                 vec![x, self.indices(rows, width), self.b.scalar(DType::I32, width)],
             ),
             _ => {
-                let (queries, keys, groups, heads) =
-                    (self.size(), self.size(), 1 + self.below(3), 1 + self.below(2));
+                let queries = self.size();
+                let keys = self.size();
+                let groups = 1 + self.below(3);
+                let heads = 1 + self.below(2);
                 let [k, v] = [(); 2].map(|()| self.tensor(&[2, keys, groups, 2]));
-                let (q, limits) = (
-                    self.tensor(&[2, queries, groups, heads, 2]),
-                    self.indices(&[queries], keys + 1),
-                );
+                let q = self.tensor(&[2, queries, groups, heads, 2]);
+                let limits = self.indices(&[queries], keys + 1);
                 (Composite::Attention { scale: Real(0.7) }, vec![q, k, v, limits])
             }
         };
@@ -477,7 +484,8 @@ impl Generator {
         if self.extreme && self.below(3) > 0 {
             return self.extreme_window(size, widest);
         }
-        let (stride, dilation) = (self.pick(&[1, 1, 2, 3]), self.pick(&[1, 1, 2]));
+        let stride = self.pick(&[1, 1, 2, 3]);
+        let dilation = self.pick(&[1, 1, 2]);
         let window = WindowDim {
             size: 1 + self.below(widest),
             stride,

@@ -42,7 +42,8 @@ fn damaged_text_is_refused_or_read_but_never_panics() {
     type Reads = fn(&str) -> bool;
     const SPLICES: [&str; 12] =
         ["", "0", "1", "7", "-1", "99999999999", ",", "[]", "%v0", "%1", "é", "()"];
-    let (mut refused, mut total) = (0, 0);
+    let mut refused = 0;
+    let mut total = 0;
     for seed in seeds(60) {
         let mut generator = generator(seed);
         generator.manual = false;

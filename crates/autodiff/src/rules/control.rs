@@ -28,7 +28,9 @@ pub(super) fn case(b: &mut Builder, visit: &Visit) -> Result<Cotangents> {
 /// The barrier keeps the second run from merging with the first, or starting before it is needed.
 pub(super) fn remat(b: &mut Builder, visit: &Visit) -> Result<Cotangents> {
     let (seeded, operands) = seeded(visit);
+    b.origin.starts_layer = true;
     let ready = b.try_node(Op::Barrier, &operands, Vec::new())?;
+    b.origin.starts_layer = false;
     let (x, cotangents) = ready.split_at(visit.x.len());
     let tape = Tape::record(b, &visit.node.regions[0], x, &visit.wanted, Some(Phase::Recompute))?;
     tape.pull_back(b, &spread(&seeded, cotangents))

@@ -29,7 +29,8 @@ pub(super) fn pull_back(b: &mut Builder, op: &dyn CustomOp, visit: &Visit) -> Re
         return Err(refuse(format!("it has {} entries, not {}", found.len(), types.len())).into());
     }
     for ((cotangent, ty), &wanted) in found.iter().zip(&types).zip(&visit.wanted) {
-        if let Some(given) = cotangent.filter(|_| wanted).map(|cotangent| b.ty(cotangent))
+        if wanted
+            && let Some(given) = cotangent.map(|cotangent| b.ty(cotangent))
             && (given.shape != ty.shape || !given.dtype.is_float())
         {
             return Err(refuse(format!("it gives {given} for an operand of {ty}")).into());

@@ -1,8 +1,8 @@
 //! Rewrites a graph into the forms that have fast kernels.
 
 use meshloom_ir::{
-    BinaryOp, Builder, Collective, DType, Graph, Node, Op, Reducer, Result, Value, Values, expand,
-    prune,
+    BinaryOp, Builder, Collective, DType, Graph, Node, Op, Reducer, Result, Value, Values,
+    add_into_scatter, expand, prune,
 };
 
 pub(super) fn legalize(graph: &Graph) -> Result<Graph> {
@@ -20,12 +20,11 @@ fn inline(b: &mut Builder, graph: &Graph, inputs: &[Value]) -> Result<Vec<Value>
         if node.op == Op::Remat {
             return inline(b, &node.regions[0], x).map(Values::from);
         }
-        if node.op == Op::Binary(BinaryOp::Add) {
-            for side in (0..2).filter(|&side| uses[node.operands[side].index()] == 1) {
-                if let Some(sum) = scatter_onto(b, x[side], x[1 - side]) {
-                    return Ok(sum);
-                }
-            }
+        let single_use = |index: usize| uses[node.operands[index].index()] == 1;
+        if node.op == Op::Binary(BinaryOp::Add)
+            && let Some((scatter, operands)) = add_into_scatter(b, [x[0], x[1]], single_use)
+        {
+            return b.try_node(scatter, &operands, Vec::new());
         }
         Ok(match in_f32(b, node, x) {
             Some(op) => {
@@ -38,19 +37,6 @@ fn inline(b: &mut Builder, graph: &Graph, inputs: &[Value]) -> Result<Vec<Value>
             None => b.copy(node, x),
         })
     })
-}
-
-/// `scatter(zeros, updates) + other` as `scatter(other, updates)`, which keeps the gradient of a
-/// lookup sparse.
-fn scatter_onto(b: &mut Builder, sparse: Value, other: Value) -> Option<Values> {
-    let scatter = b.producer(sparse)?;
-    let adds = matches!(scatter.op, Op::Scatter { combine: Some(Reducer::Sum), .. });
-    if !adds || b.splat(scatter.operands[0])?.float() != 0.0 {
-        return None;
-    }
-    let mut scatter = scatter.clone();
-    scatter.operands[0] = other;
-    Some(b.copy(&scatter, &scatter.operands))
 }
 
 /// The `f32` form of an op that sums 16-bit floats.

@@ -92,7 +92,7 @@ impl Draft {
         matches!(self.slots[view.slot].place, Some(Place::Counter))
     }
 
-    /// Drops the loops whose results nothing reads, such as masks that a product has taken over.
+    /// Drops the loops whose results nothing reads.
     fn drop_unread(&mut self) {
         let mut wanted: Vec<_> = self.slots.iter().map(|storage| storage.returned).collect();
         let mut kept = Vec::new();

@@ -4,6 +4,7 @@ mod activation;
 mod attention;
 mod cross_entropy;
 mod norm;
+mod padded_dot;
 mod rows;
 mod threefry;
 
@@ -15,7 +16,9 @@ pub use self::activation::Activation;
 pub use self::attention::{
     Attention, AttentionGradient, AttentionOperands, AttentionOutcome, DropoutSeeds,
 };
-use crate::{Builder, CustomOp, Error, Graph, Op, Real, Result, Type, Value, Values, expand};
+use crate::{
+    Builder, CustomOp, DType, DotDims, Error, Graph, Op, Real, Result, Type, Value, Values, expand,
+};
 
 /// A composite op. It computes in its operands' accumulator type, and its statistics (`lse`,
 /// `mean`, `rstd`, `picked`) and its sums over rows (`dk`, `dv`, `dscale`, `dshift`) stay in that.
@@ -52,6 +55,9 @@ pub enum Composite {
     /// `(key0, key1, counter0, counter1)` of u32 gives the exclusive or of the two words of
     /// Threefry-2x32 with 20 rounds, elementwise.
     Threefry,
+    /// `(lhs, rhs, valid)` gives the `Dot` of one contracted pair of dimensions, of which only the
+    /// first `valid` indices count. The rest is padding, and may hold anything.
+    PaddedDot { dims: DotDims, dtype: DType },
 }
 
 impl Composite {
@@ -69,6 +75,9 @@ impl Composite {
             Self::Activation(kind) => Arc::new(activation::Forward(kind)),
             Self::ActivationBackward(kind) => Arc::new(activation::Backward(kind)),
             Self::Threefry => Arc::new(threefry::Threefry),
+            Self::PaddedDot { ref dims, dtype } => {
+                Arc::new(padded_dot::PaddedDot { dims: dims.clone(), dtype })
+            }
         }
     }
 

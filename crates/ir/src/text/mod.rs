@@ -8,9 +8,12 @@
 //! }
 //! ```
 //!
-//! A node's regions follow it, indented. `{:#}` adds each node's origin as a comment.
+//! A node's [attributes](crate::Origin) end its line, unless they are the defaults, as in
+//! `@ stage=1 phase=backward path="layers.3.up.weight"`. Its regions follow it, indented. `{:#}` adds
+//! each node's source as a comment.
 
 pub(crate) mod attribute;
+mod node_attributes;
 mod parse;
 
 use std::fmt;
@@ -36,7 +39,9 @@ fn print(graph: &Graph, indent: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result
     // Inputs may be added at any time, but the text numbers them first.
     let mut numbers = vec![0; graph.value_count()];
     let results = graph.nodes().iter().flat_map(|node| &node.results);
-    graph.inputs().iter().chain(results).enumerate().for_each(|(n, v)| numbers[v.index()] = n);
+    for (number, value) in graph.inputs().iter().chain(results).enumerate() {
+        numbers[value.index()] = number;
+    }
     let name = |value: Value| format!("%{}", numbers[value.index()]);
     let list = |values: &[Value], show: &dyn Fn(Value) -> String| {
         values.iter().map(|&value| show(value)).collect::<Vec<_>>().join(", ")
@@ -54,10 +59,9 @@ fn print(graph: &Graph, indent: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result
         let call = format!("{op} {}", list(&node.operands, &name));
         let types = list(&node.results, &|value| graph.ty(value).to_string());
         write!(f, "{indent}  {} = {} : {types}", list(&node.results, &name), call.trim_end())?;
+        write!(f, "{}", node.origin.attributes())?;
         if f.alternate() {
-            let path = node.origin.path.as_deref().unwrap_or_default();
-            let origin = format!("{} {path}", node.origin.source);
-            write!(f, "  // {}", origin.trim_end().escape_debug())?;
+            write!(f, "  // {}", node.origin.source.to_string().escape_debug())?;
         }
         writeln!(f)?;
         node.regions.iter().try_for_each(|region| print(region, &format!("{indent}    "), f))?;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use hashbrown::HashMap;
 
-use super::Written;
+use super::{Written, node_attributes};
 use crate::{Builder, DType, Error, Extension, Graph, Op, Result, Source, Type, Value};
 
 /// How deep regions may nest.
@@ -74,7 +74,8 @@ impl<'a> Parser<'a> {
         if depth > MAX_DEPTH {
             return Err(self.expected("at most 64 nested regions"));
         }
-        let (mut b, mut names) = (Builder::new(), Names::new());
+        let mut b = Builder::new();
+        let mut names = Names::new();
         for input in items(header) {
             let input = input.split_once(": ").and_then(|(name, ty)| Some((name, parse_type(ty)?)));
             let (name, ty) = input.ok_or_else(|| self.expected("`%name: type`"))?;
@@ -100,6 +101,10 @@ impl<'a> Parser<'a> {
     ) -> Result<()> {
         let (results, call) =
             line.split_once(" = ").ok_or_else(|| self.expected("`%name = op`"))?;
+        let (call, attributes) = split_outside_quotes(call, "@");
+        b.origin = node_attributes::parse(attributes.trim_start_matches('@')).ok_or_else(|| {
+            self.expected("attributes such as `@ stage=0 phase=backward path=\"layers.0\"`")
+        })?;
         let (call, _types) = split_outside_quotes(call, " : ");
         let (op, operands) = split_outside_quotes(call, "%");
         let op = self.op(op)?;

@@ -5,9 +5,9 @@ mod positions;
 
 use std::sync::Arc;
 
-use meshloom_ir::{Builder, Graph, Node, Op, Value, ValueMap, Values};
+use meshloom_ir::{Builder, Graph, Node, Op, Value, ValueMap, ValueTable, Values};
 
-use crate::Result;
+use crate::{Job, Result};
 
 /// A forward graph whose ops have stages.
 pub(crate) struct Cut {
@@ -40,30 +40,18 @@ pub(crate) fn cut(
     body: &Graph,
     batch: std::ops::Range<usize>,
     stages: usize,
-    named: &[String],
+    job: &Job,
 ) -> Result<Cut> {
-    let mut depends = vec![Depends::default(); body.value_count()];
-    for (place, &input) in body.inputs().iter().enumerate() {
-        let batch = batch.contains(&place);
-        depends[input.index()] =
-            Depends { batch, weights: !batch && body.ty(input).dtype.is_float() };
-    }
-    for node in body.nodes() {
-        let any = |has: fn(&Depends) -> bool| {
-            node.op == Op::Boundary || node.operands.iter().any(|x| has(&depends[x.index()]))
-        };
-        let own = Depends { batch: any(|x| x.batch), weights: any(|x| x.weights) };
-        node.results.iter().for_each(|result| depends[result.index()] = own);
-    }
-    let model = positions::Model::new(body, &depends);
-    let starts = model.stage_starts(stages, named)?;
+    let depends = dependencies(body, batch);
+    let model = positions::Model::new(body, &depends, &job.request.target);
+    let starts = model.stage_starts(stages, &job.pipelining.cuts)?;
 
     let mut copier = Copier {
         body,
         b: Builder::new(),
         inputs: Vec::new(),
         shared: ValueMap::new(body),
-        own: vec![ValueMap::new(body); stages],
+        per_stage: vec![ValueMap::new(body); stages],
     };
     for &(at, node) in &model.nodes {
         let stage = starts.partition_point(|&start| start <= at);
@@ -75,13 +63,30 @@ pub(crate) fn cut(
     Ok(Cut { graph: copier.b.finish(outputs)?, inputs: copier.inputs, after })
 }
 
+fn dependencies(body: &Graph, batch: std::ops::Range<usize>) -> ValueTable<Depends> {
+    let mut depends = ValueTable::new(body, Depends::default());
+    for (place, &input) in body.inputs().iter().enumerate() {
+        let batch = batch.contains(&place);
+        depends[input] = Depends { batch, weights: !batch && body.ty(input).dtype.is_float() };
+    }
+    for node in body.nodes() {
+        // A boundary has a place in the order, whatever passes it.
+        let is_boundary = node.op == Op::Boundary;
+        let batch = is_boundary || node.operands.iter().any(|&x| depends[x].batch);
+        let weights = is_boundary || node.operands.iter().any(|&x| depends[x].weights);
+        depends.set_all(&node.results, Depends { batch, weights });
+    }
+    depends
+}
+
+/// Copies the forward graph, stage by stage.
 struct Copier<'a> {
     body: &'a Graph,
     b: Builder,
     inputs: Vec<StageInput>,
     /// The values that one stage computes for all, and those that each computes for itself.
     shared: ValueMap,
-    own: Vec<ValueMap>,
+    per_stage: Vec<ValueMap>,
 }
 
 impl Copier<'_> {
@@ -99,7 +104,7 @@ impl Copier<'_> {
     fn value(&mut self, value: Value, stage: usize) -> Result<Value> {
         let mut pending = vec![value];
         while let Some(&top) = pending.last() {
-            let known = |value: Value| self.shared.get(value).or(self.own[stage].get(value));
+            let known = |value: Value| self.shared.get(value).or(self.per_stage[stage].get(value));
             match (known(top), self.body.producer(top)) {
                 (Some(found), _) if pending.len() == 1 => return Ok(found),
                 (Some(_), _) => drop(pending.pop()),
@@ -107,14 +112,14 @@ impl Copier<'_> {
                     let place = self.body.inputs().iter().position(|&input| input == top);
                     let operand = place.expect("a value without a producer is an input");
                     self.inputs.push(StageInput { operand, stage });
-                    self.own[stage].bind(&[top], &[self.b.input(self.body.ty(top).clone())]);
+                    self.per_stage[stage].bind(&[top], &[self.b.input(self.body.ty(top).clone())]);
                 }
                 (None, Some(node)) => {
                     match node.operands.iter().find(|&&operand| known(operand).is_none()) {
                         Some(&missing) => pending.push(missing),
                         None => {
                             let results = self.copy(node, stage)?;
-                            self.own[stage].bind(&node.results, &results);
+                            self.per_stage[stage].bind(&node.results, &results);
                         }
                     }
                 }

@@ -1,27 +1,28 @@
 //! Finds the places in a forward graph at which stages start.
 
+use std::cmp::Ordering;
 use std::ops::Range;
 
-use meshloom_ir::{Graph, Node, Op};
-use meshloom_mesh::suggest;
+use meshloom_ir::{Graph, Node, Op, Value, ValueTable};
+use meshloom_mesh::{Target, suggest};
+use meshloom_spmd::Work;
 
 use super::Depends;
 use super::balance::balance;
 use crate::{Error, Result};
-
-/// The FLOPs that take as long as moving a byte, about, on any hardware.
-const FLOPS_PER_BYTE: f64 = 8.0;
 
 /// The ops that are cut by their order. A place is an index into the graph's nodes.
 pub(super) struct Model<'a> {
     pub(super) nodes: Vec<(usize, &'a Node)>,
     /// The ops that read a weight.
     uses: Vec<Use<'a>>,
-    /// For each place, the cost of all before it, and the bytes that a cut there would send.
+    /// For each place, the estimated seconds of the ops before it.
     cost_before: Vec<f64>,
+    /// For each place, the bytes that a cut there would send.
     crossing: Vec<i64>,
 }
 
+/// An op that reads a weight, with its place.
 struct Use<'a> {
     at: usize,
     path: &'a str,
@@ -29,43 +30,35 @@ struct Use<'a> {
 }
 
 impl<'a> Model<'a> {
-    pub(super) fn new(body: &'a Graph, depends: &[Depends]) -> Self {
-        let is_cut = |value: &meshloom_ir::Value| {
-            depends[value.index()].batch && depends[value.index()].weights
-        };
-        let nodes: Vec<_> = body
-            .nodes()
-            .iter()
-            .enumerate()
-            .filter(|(_, node)| node.results.iter().any(is_cut))
-            .collect();
+    pub(super) fn new(body: &'a Graph, depends: &ValueTable<Depends>, target: &Target) -> Self {
+        let is_activation = |value: Value| depends[value].batch && depends[value].weights;
+        let is_weight = |value: Value| depends[value].weights && !depends[value].batch;
+        let works = Work::of_nodes(body, target);
+        let last_uses = body.last_uses();
         let end = body.nodes().len();
-        let (mut uses, mut costs, mut last_read) =
-            (Vec::new(), vec![0.0; end + 1], vec![0; body.value_count()]);
-        for &(at, node) in &nodes {
-            let weights =
-                || node.operands.iter().filter(|x| depends[x.index()].weights && !is_cut(x));
-            if weights().next().is_some() {
-                uses.push(Use {
-                    at,
-                    path: node.origin.path.as_deref().unwrap_or_default(),
-                    layer: node.origin.layer(),
-                });
+
+        let mut nodes = Vec::new();
+        let mut uses = Vec::new();
+        // What each place adds to the cost, and to the bytes that are alive.
+        let mut costs = vec![0.0; end + 1];
+        let mut live_changes = vec![0; end + 1];
+        for (at, node) in body.nodes().iter().enumerate() {
+            if !node.results.iter().copied().any(is_activation) {
+                continue;
             }
-            let bytes: usize =
-                weights().chain(&node.results).map(|&value| body.ty(value).bytes()).sum();
-            costs[at + 1] = all_flops(body, node) + FLOPS_PER_BYTE * bytes as f64;
-            node.operands.iter().for_each(|operand| last_read[operand.index()] = at);
+            nodes.push((at, node));
+            if node.operands.iter().copied().any(is_weight) {
+                let path = node.origin.path.as_deref().unwrap_or_default();
+                uses.push(Use { at, path, layer: node.origin.layer() });
+            }
+            costs[at + 1] = works[at].seconds();
+            for &result in &node.results {
+                let bytes = body.ty(result).bytes() as i64;
+                live_changes[at + 1] += bytes;
+                live_changes[last_uses[result].clamp(at, end - 1) + 1] -= bytes;
+            }
         }
-        body.outputs().iter().for_each(|output| last_read[output.index()] = end - 1);
-        let mut changes = vec![0; end + 1];
-        for (at, &value) in
-            nodes.iter().flat_map(|&(at, node)| node.results.iter().map(move |value| (at, value)))
-        {
-            changes[at + 1] += body.ty(value).bytes() as i64;
-            changes[last_read[value.index()].max(at) + 1] -= body.ty(value).bytes() as i64;
-        }
-        Self { nodes, uses, cost_before: running_sum(costs), crossing: running_sum(changes) }
+        Self { nodes, uses, cost_before: running_sum(costs), crossing: running_sum(live_changes) }
     }
 
     /// The place at which each stage but the first starts.
@@ -75,14 +68,13 @@ impl<'a> Model<'a> {
         if !named.is_empty() {
             starts = named.iter().map(|path| self.after(path)).collect::<Result<_>>()?;
             for (pair, places) in named.windows(2).zip(starts.windows(2)) {
-                let problem =
-                    if places[0] == places[1] { "are the same cut" } else { "are out of order" };
-                if places[0] >= places[1] {
-                    return Err(Error::Cut(format!(
-                        "the cuts `{}` and `{}` {problem}",
-                        pair[0], pair[1]
-                    )));
-                }
+                let problem = match places[0].cmp(&places[1]) {
+                    Ordering::Less => continue,
+                    Ordering::Equal => "are the same cut",
+                    Ordering::Greater => "are out of order",
+                };
+                let cuts = format!("`{}` and `{}`", pair[0], pair[1]);
+                return Err(Error::Cut(format!("the cuts {cuts} {problem}")));
             }
         } else if stages == 1 {
             return Ok(Vec::new());
@@ -90,7 +82,8 @@ impl<'a> Model<'a> {
             return self.balanced(stages);
         }
         if starts.len() + 1 != stages {
-            let (cuts, given) = (starts.len(), starts.len() + 1);
+            let cuts = starts.len();
+            let given = cuts + 1;
             return Err(Error::Cut(format!(
                 "{cuts} cuts make {given} stages, but the mesh and the schedule need {stages}"
             )));
@@ -101,15 +94,17 @@ impl<'a> Model<'a> {
     pub(super) fn path_before(&self, place: usize) -> String {
         self.uses
             .iter()
-            .rfind(|own| own.at < place)
-            .map_or("", |own| own.layer.unwrap_or(own.path))
+            .rfind(|read| read.at < place)
+            .map_or("", |read| read.layer.unwrap_or(read.path))
             .into()
     }
 
     /// The cut after a module. A tied weight's use at the very end does not count.
     fn after(&self, path: &str) -> Result<usize> {
-        let within = |own: &Use<'_>| {
-            own.path.strip_prefix(path).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+        let within = |read: &Use<'_>| {
+            read.path
+                .strip_prefix(path)
+                .is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
         };
         if let Some(last) =
             self.uses.windows(2).rposition(|pair| within(&pair[0]) && !within(&pair[1]))
@@ -121,8 +116,8 @@ impl<'a> Model<'a> {
                 "no parameter is used after `{path}`, so a cut there leaves a stage empty"
             )));
         }
-        let modules = self.uses.iter().flat_map(|own| {
-            own.path.match_indices('.').map(|(at, _)| &own.path[..at]).chain([own.path])
+        let modules = self.uses.iter().flat_map(|read| {
+            read.path.match_indices('.').map(|(at, _)| &read.path[..at]).chain([read.path])
         });
         Err(Error::Cut(format!(
             "the model uses no parameter under `{path}`{}",
@@ -139,9 +134,10 @@ impl<'a> Model<'a> {
 
     /// Cuts between layers, or in a model without a list of layers, between modules.
     fn balanced(&self, stages: usize) -> Result<Vec<usize>> {
-        let unit = |own: &Use<'a>| {
-            own.layer
-                .unwrap_or_else(|| own.path.rsplit_once('.').map_or(own.path, |(module, _)| module))
+        let unit = |read: &Use<'a>| {
+            read.layer.unwrap_or_else(|| {
+                read.path.rsplit_once('.').map_or(read.path, |(module, _)| module)
+            })
         };
         let runs: Vec<_> = self.uses.chunk_by(|a, b| unit(a) == unit(b)).collect();
         let (layers, what) = match runs.iter().filter(|run| run[0].layer.is_some()).count() {
@@ -164,15 +160,9 @@ impl<'a> Model<'a> {
     }
 }
 
-fn all_flops(graph: &Graph, node: &Node) -> f64 {
-    let inner = node
-        .regions
-        .iter()
-        .flat_map(|region| region.nodes().iter().map(|node| all_flops(region, node)));
-    meshloom_spmd::flops(graph, node) + inner.sum::<f64>()
-}
-
 fn running_sum<T: Copy + std::ops::Add<Output = T>>(mut items: Vec<T>) -> Vec<T> {
-    (1..items.len()).for_each(|at| items[at] = items[at] + items[at - 1]);
+    for at in 1..items.len() {
+        items[at] = items[at] + items[at - 1];
+    }
     items
 }

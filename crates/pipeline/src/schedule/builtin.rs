@@ -127,7 +127,8 @@ fn zero_bubble_v(rank: usize, ranks: usize, m: usize) -> Vec<Action> {
     const F: [(Kind, usize); 2] = [(Forward, 0), (Forward, 1)];
     const I: [(Kind, usize); 2] = [(InputGradient, 0), (InputGradient, 1)];
     const W: [(Kind, usize); 2] = [(WeightGradient, 0), (WeightGradient, 1)];
-    let (m, below) = (m.max(2 * ranks - 1), ranks - rank);
+    let m = m.max(2 * ranks - 1);
+    let below = ranks - rank;
     let phases: [(usize, &[_]); 7] = [
         (2 * below - 1, &[F[0]]),
         (rank, &[F[1], F[0]]),

@@ -41,6 +41,13 @@ pub struct Simulation {
 
 type Timeline = Vec<Vec<(Action, Range<f64>)>>;
 
+/// An action that cannot start, and the one that it waits for.
+#[derive(Clone, Copy)]
+pub(super) struct Stall {
+    pub(super) at: Action,
+    pub(super) needs: Action,
+}
+
 impl Timetable {
     /// Starts every action as early as it can.
     pub fn simulate(&self, durations: Durations) -> Simulation {
@@ -49,16 +56,19 @@ impl Timetable {
         let makespan = spans().map(|span| span.end).fold(0.0, f64::max);
         let busy: f64 = spans().map(|span| span.end - span.start).sum();
         let trains = self.trains();
-        let peak = |own: &Vec<Action>| {
-            let held = own.iter().scan(0, |held, action| {
-                *held += i32::from(action.kind == Kind::Forward);
-                let now = *held;
-                *held -= i32::from(
-                    !trains || matches!(action.kind, Kind::Backward | Kind::WeightGradient),
-                );
-                Some(now)
-            });
-            f64::from(held.max().unwrap_or(0)) / self.chunks()
+        let peak = |actions: &Vec<Action>| {
+            let mut held = 0;
+            let mut most = 0;
+            for action in actions {
+                if action.kind == Kind::Forward {
+                    held += 1;
+                }
+                most = most.max(held);
+                if !trains || matches!(action.kind, Kind::Backward | Kind::WeightGradient) {
+                    held -= 1;
+                }
+            }
+            f64::from(most) / self.chunks()
         };
         let peak_microbatches = self.actions().iter().map(peak).collect();
         Simulation {
@@ -70,24 +80,24 @@ impl Timetable {
     }
 
     /// The timeline as far as it gets, and for each rank that is stuck, where and for what it waits.
-    pub(super) fn play(&self, durations: Durations) -> (Timeline, Vec<Option<(Action, Action)>>) {
+    pub(super) fn play(&self, durations: Durations) -> (Timeline, Vec<Option<Stall>>) {
         let duration = |action: Action| match action.kind {
             Kind::Forward => durations.forward,
             Kind::InputGradient => durations.input_gradient,
             _ => durations.weight_gradient,
         };
         let ranks = self.actions().len();
-        let (mut timeline, mut stuck): (Timeline, _) = (vec![Vec::new(); ranks], vec![None; ranks]);
-        let (mut ends, mut waiters) =
-            (HashMap::<Action, f64>::new(), HashMap::<Action, Vec<usize>>::new());
+        let mut timeline: Timeline = vec![Vec::new(); ranks];
+        let mut stuck = vec![None; ranks];
+        let mut ends = HashMap::<Action, f64>::new();
+        // For each action that has not run, the ranks to wake when it has.
+        let mut waiters = HashMap::<Action, Vec<usize>>::new();
         let mut ready: Vec<_> = (0..ranks).collect();
         while let Some(rank) = ready.pop() {
             for &action in &self.actions()[rank][timeline[rank].len()..] {
-                stuck[rank] = self
-                    .needs(action)
-                    .find(|need| !ends.contains_key(need))
-                    .map(|need| (action, need));
-                if let Some((_, need)) = stuck[rank] {
+                let missing = self.needs(action).find(|need| !ends.contains_key(need));
+                stuck[rank] = missing.map(|needs| Stall { at: action, needs });
+                if let Some(need) = missing {
                     waiters.entry(need).or_default().push(rank);
                     break;
                 }
@@ -124,10 +134,10 @@ impl fmt::Display for Simulation {
             (time / shortest.max(self.makespan / 1e5) * label_width as f64).round() as usize
         };
         let digits = self.timeline.len().saturating_sub(1).to_string().len();
-        for (rank, own) in self.timeline.iter().enumerate() {
-            let (first, mut row) =
-                (own.iter().map(|(action, _)| action.stage).min(), String::new());
-            for (action, span) in own {
+        for (rank, actions) in self.timeline.iter().enumerate() {
+            let first = actions.iter().map(|(action, _)| action.stage).min();
+            let mut row = String::new();
+            for (action, span) in actions {
                 let letter = action.kind.letter();
                 let letter =
                     if Some(action.stage) == first { letter } else { letter.to_ascii_lowercase() };

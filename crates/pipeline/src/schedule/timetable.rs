@@ -2,6 +2,7 @@
 
 use hashbrown::HashSet;
 
+use super::simulate::Stall;
 use super::{Action, Durations, Kind, Schedule};
 use crate::{Error, Result};
 
@@ -20,7 +21,8 @@ pub struct Timetable {
 impl Timetable {
     /// Asks a schedule for its actions, and checks them.
     pub fn new(schedule: &dyn Schedule, ranks: usize, microbatches: usize) -> Result<Self> {
-        let (name, stages) = (schedule.name(), ranks.saturating_mul(schedule.stages_per_rank()));
+        let name = schedule.name();
+        let stages = ranks.saturating_mul(schedule.stages_per_rank());
         let invalid = |problem: String| Error::Schedule(format!("the schedule `{name}` {problem}"));
         if stages == 0 || microbatches == 0 {
             return Err(invalid("needs at least one rank and one microbatch".into()));
@@ -69,33 +71,36 @@ impl Timetable {
 
     /// The same timetable without its backward pass.
     pub(crate) fn forward_only(mut self) -> Self {
-        self.actions.iter_mut().for_each(|own| own.retain(|action| action.kind == Kind::Forward));
+        for actions in &mut self.actions {
+            actions.retain(|action| action.kind == Kind::Forward);
+        }
         self
     }
 
     /// What must have ended before an action starts. A whole backward pass counts as its halves.
     pub(super) fn needs(&self, action: Action) -> impl Iterator<Item = Action> {
-        let own = |kind| Some(Action { kind, ..action });
+        let same_work = |kind| Some(Action { kind, ..action });
         let next = Action { kind: Kind::InputGradient, stage: action.stage + 1, ..action };
         let needs = match action.kind {
             Kind::Forward => {
                 [action.stage.checked_sub(1).map(|stage| Action { stage, ..action }), None]
             }
-            Kind::WeightGradient => [own(Kind::InputGradient), None],
-            _ => [own(Kind::Forward), (next.stage < self.stages()).then_some(next)],
+            Kind::WeightGradient => [same_work(Kind::InputGradient), None],
+            _ => [same_work(Kind::Forward), (next.stage < self.stages()).then_some(next)],
         };
         needs.into_iter().flatten()
     }
 
     /// Follows the waits from any rank that is stuck, until they come round.
-    fn cycle(&self, stuck: &[Option<(Action, Action)>]) -> Option<String> {
+    fn cycle(&self, stuck: &[Option<Stall>]) -> Option<String> {
         let mut ranks = vec![stuck.iter().position(Option::is_some)?];
         loop {
-            let next = self.rank_of(stuck[ranks[ranks.len() - 1]]?.1.stage);
+            let next = self.rank_of(stuck[ranks[ranks.len() - 1]]?.needs.stage);
             if let Some(start) = ranks.iter().position(|&rank| rank == next) {
                 let wait = |&rank: &usize| {
-                    stuck[rank]
-                        .map(|(at, needs)| format!("rank {rank} is at {at} and waits for {needs}"))
+                    stuck[rank].map(|Stall { at, needs }| {
+                        format!("rank {rank} is at {at} and waits for {needs}")
+                    })
                 };
                 return Some(ranks[start..].iter().filter_map(wait).collect::<Vec<_>>().join("; "));
             }
@@ -118,9 +123,10 @@ fn owners(
     stages: usize,
     microbatches: usize,
 ) -> Result<Vec<usize>, String> {
-    let (mut owners, mut done) = (vec![None; stages], HashSet::new());
-    for (rank, own) in actions.iter().enumerate() {
-        for &action in own {
+    let mut owners = vec![None; stages];
+    let mut done = HashSet::new();
+    for (rank, list) in actions.iter().enumerate() {
+        for &action in list {
             if action.stage >= stages || action.microbatch >= microbatches {
                 return Err(format!(
                     "has {action}, with {stages} stages and {microbatches} microbatches"
@@ -135,14 +141,19 @@ fn owners(
         }
     }
     let trains = done.iter().any(|action| action.kind != Kind::Forward);
-    for &kind in
-        &[Kind::Forward, Kind::InputGradient, Kind::WeightGradient][..if trains { 3 } else { 1 }]
-    {
-        let mut all = (0..stages).flat_map(|stage| {
-            (0..microbatches).map(move |microbatch| Action { kind, stage, microbatch })
-        });
-        if let Some(missing) = all.find(|action| !done.contains(action)) {
-            return Err(format!("lacks {missing}"));
+    let kinds: &[Kind] = if trains {
+        &[Kind::Forward, Kind::InputGradient, Kind::WeightGradient]
+    } else {
+        &[Kind::Forward]
+    };
+    for &kind in kinds {
+        for stage in 0..stages {
+            for microbatch in 0..microbatches {
+                let action = Action { kind, stage, microbatch };
+                if !done.contains(&action) {
+                    return Err(format!("lacks {action}"));
+                }
+            }
         }
     }
     Ok(owners.into_iter().flatten().collect())

@@ -1,4 +1,7 @@
 //! Writes each task's program.
+//!
+//! An `Accumulate` op becomes an addition to a running sum, which its task both takes and gives. The
+//! rank's `Reset` task starts that sum at zero.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -7,23 +10,24 @@ use hashbrown::{HashMap, HashSet};
 use meshloom_ir::{Builder, Graph, Op, Value, Values, simplify};
 use meshloom_spmd::combine_collectives;
 
-use super::assign::{Assignment, Key, When};
-use crate::{Result, Task};
+use super::assign::{Assignment, TaskKey, When};
+use crate::{Error, Result, Task};
 
-/// A task, and which values of the whole program it takes and gives. A sum over the microbatches is
-/// both taken and given.
+/// A task, and which values of the whole program its inputs and outputs are.
 pub(super) struct Piece {
     pub(super) when: When,
     pub(super) task: Task,
-    pub(super) takes: Vec<Value>,
-    pub(super) gives: Vec<Value>,
+    pub(super) inputs: Vec<Value>,
+    pub(super) outputs: Vec<Value>,
 }
 
+/// A task's part of the whole program.
 #[derive(Default)]
-struct Draft {
+struct Subgraph {
+    /// Places in the program's nodes.
     nodes: BTreeSet<usize>,
-    takes: BTreeSet<Value>,
-    gives: BTreeSet<Value>,
+    inputs: BTreeSet<Value>,
+    outputs: BTreeSet<Value>,
 }
 
 /// The tasks, in the order of their times.
@@ -32,99 +36,134 @@ pub(super) fn extract(
     assignment: &Assignment<'_>,
     aliases: &[(usize, usize)],
 ) -> Result<Vec<Piece>> {
-    let mut drafts: BTreeMap<Key, Draft> = BTreeMap::new();
-    for (at, (node, key)) in graph.nodes().iter().zip(&assignment.keys).enumerate() {
-        let Some(key) = *key else { continue };
-        drafts.entry(key).or_default().nodes.insert(at);
+    let mut subgraphs = assigned_subgraphs(graph, assignment);
+    let mut crossing: HashSet<Value> = HashSet::new();
+    for (&key, subgraph) in &mut subgraphs {
+        add_operands(graph, assignment, key, subgraph);
+        crossing.extend(&subgraph.inputs);
+    }
+    let mut replaced_inputs = HashMap::new();
+    for &(input, output) in aliases {
+        replaced_inputs.insert(graph.outputs()[output], graph.inputs()[input]);
+    }
+
+    let mut pieces = Vec::new();
+    for (key, mut subgraph) in subgraphs {
+        // A task gives whatever another one takes from it.
+        let results = subgraph.nodes.iter().flat_map(|&at| &graph.nodes()[at].results);
+        subgraph.outputs.extend(results.filter(|&result| crossing.contains(result)));
+        pieces.push(piece(graph, key, &subgraph, &replaced_inputs)?);
+    }
+    Ok(pieces)
+}
+
+/// Whether a value is a sum over the microbatches.
+pub(super) fn is_running_sum(graph: &Graph, value: Value) -> bool {
+    graph.producer(value).is_some_and(|node| node.op == Op::Accumulate)
+}
+
+/// Each task's own nodes, with the running sums and the program's outputs that it gives.
+fn assigned_subgraphs(graph: &Graph, assignment: &Assignment<'_>) -> BTreeMap<TaskKey, Subgraph> {
+    let mut subgraphs: BTreeMap<TaskKey, Subgraph> = BTreeMap::new();
+    for (at, node) in graph.nodes().iter().enumerate() {
+        let Some(key) = assignment.tasks[at] else { continue };
+        subgraphs.entry(key).or_default().nodes.insert(at);
         if node.op == Op::Accumulate {
-            drafts.entry(key).or_default().gives.extend(&node.results);
-            drafts.entry((When::Reset, key.1)).or_default().gives.extend(&node.results);
+            for giver in [key, TaskKey { when: When::Reset, ..key }] {
+                subgraphs.entry(giver).or_default().outputs.extend(&node.results);
+            }
         }
     }
     for (index, &output) in graph.outputs().iter().enumerate() {
-        if let (Some(key), Some(node)) =
-            (assignment.maker_of_output(index), graph.producer_id(output))
+        if let Some(key) = assignment.task_of_output(index)
+            && let Some(producer) = graph.producer_id(output)
         {
-            let draft = drafts.entry(key).or_default();
-            draft.nodes.insert(node.index());
-            draft.gives.insert(output);
+            let subgraph = subgraphs.entry(key).or_default();
+            subgraph.nodes.insert(producer.index());
+            subgraph.outputs.insert(output);
         }
     }
-    let mut crossing = HashSet::new();
-    for (key, draft) in &mut drafts {
-        let mut pending: Vec<_> = draft.nodes.iter().copied().collect();
-        while let Some(at) = pending.pop() {
-            for &operand in &graph.nodes()[at].operands {
-                match graph.producer_id(operand).map(|id| (id.index(), assignment.keys[id.index()]))
-                {
-                    Some((maker, None)) => {
-                        pending.extend(draft.nodes.insert(maker).then_some(maker))
+    subgraphs
+}
+
+/// Copies in the repeated nodes that a task needs, and makes an input of all else that it reads.
+fn add_operands(graph: &Graph, assignment: &Assignment<'_>, key: TaskKey, subgraph: &mut Subgraph) {
+    let mut unvisited: Vec<_> = subgraph.nodes.iter().copied().collect();
+    while let Some(at) = unvisited.pop() {
+        for &operand in &graph.nodes()[at].operands {
+            match graph.producer_id(operand).map(|id| id.index()) {
+                Some(producer) if assignment.tasks[producer] == Some(key) => {}
+                Some(producer) if assignment.tasks[producer].is_none() => {
+                    if subgraph.nodes.insert(producer) {
+                        unvisited.push(producer);
                     }
-                    Some((_, Some(own))) if own == *key => {}
-                    _ => {
-                        draft.takes.insert(operand);
-                        crossing.insert(operand);
-                    }
+                }
+                _ => {
+                    subgraph.inputs.insert(operand);
                 }
             }
         }
     }
-    let replaces: HashMap<_, _> = aliases
-        .iter()
-        .map(|&(input, output)| (graph.outputs()[output], graph.inputs()[input]))
-        .collect();
-    let finish = |(key, mut draft): (Key, Draft)| {
-        let made = draft.nodes.iter().flat_map(|&at| &graph.nodes()[at].results);
-        draft.gives.extend(made.filter(|value| crossing.contains(*value)));
-        write(graph, key, draft, &replaces)
-    };
-    drafts.into_iter().map(finish).collect()
 }
 
-fn write(
+fn piece(
     graph: &Graph,
-    (when, rank): Key,
-    draft: Draft,
-    replaces: &HashMap<Value, Value>,
+    TaskKey { when, rank }: TaskKey,
+    subgraph: &Subgraph,
+    replaced_inputs: &HashMap<Value, Value>,
 ) -> Result<Piece> {
-    let is_sum =
-        |value: &&Value| graph.producer(**value).is_some_and(|node| node.op == Op::Accumulate);
-    let sums = draft.gives.iter().filter(is_sum).filter(|_| matches!(when, When::Each(..)));
-    let takes: Vec<_> = draft.takes.iter().chain(sums).copied().collect();
-    let gives: Vec<_> = draft.gives.into_iter().collect();
+    let outputs = Vec::from_iter(subgraph.outputs.iter().copied());
+    let mut inputs = Vec::from_iter(subgraph.inputs.iter().copied());
+    let mut part = None;
+    if let When::EachMicrobatch { stage, kind } = when {
+        part = Some((stage, kind));
+        inputs.extend(outputs.iter().filter(|&&output| is_running_sum(graph, output)));
+    }
+    let program = write_program(graph, &subgraph.nodes, &inputs, &outputs)?;
 
+    // A running sum may overwrite itself, and a new weight the old one.
+    let places: HashMap<Value, usize> = inputs.iter().copied().zip(0..).collect();
+    let mut aliases = Vec::new();
+    for (index, output) in outputs.iter().enumerate() {
+        let overwritten = places.get(output).or_else(|| places.get(replaced_inputs.get(output)?));
+        if let Some(&input) = overwritten {
+            aliases.push((input, index));
+        }
+    }
+    let task = Task { rank, part, graph: Arc::new(program), aliases };
+    Ok(Piece { when, task, inputs, outputs })
+}
+
+fn write_program(
+    graph: &Graph,
+    nodes: &BTreeSet<usize>,
+    inputs: &[Value],
+    outputs: &[Value],
+) -> Result<Graph> {
     let mut b = Builder::new();
-    let mut map: HashMap<_, _> = takes.iter().copied().zip(b.inputs(graph.types(&takes))).collect();
-    for node in draft.nodes.iter().map(|&at| &graph.nodes()[at]) {
-        // Within one task, equal ops may be merged whatever their stage.
+    let arguments = b.inputs(graph.types(inputs));
+    let mut map: HashMap<Value, Value> = inputs.iter().copied().zip(arguments).collect();
+    for &at in nodes {
+        let node = &graph.nodes()[at];
         b.origin = node.origin.clone();
+        // Within one task, equal ops may be merged whatever their stage.
         b.origin.stage = None;
         let operands: Values = node.operands.iter().map(|operand| map[operand]).collect();
-        let results = match node.op {
-            Op::Accumulate => [b.add(map[&node.results[0]], operands[0])][..].into(),
-            _ => b.copy(node, &operands),
-        };
-        map.extend(node.results.iter().copied().zip(results));
+        if node.op == Op::Accumulate {
+            let sum = node.results[0];
+            map.insert(sum, b.add(map[&sum], operands[0]));
+        } else {
+            map.extend(node.results.iter().copied().zip(b.copy(node, &operands)));
+        }
     }
-    let mut outputs = Vec::new();
-    for value in &gives {
-        outputs.push(match map.get(value) {
+    let mut results = Vec::new();
+    for &output in outputs {
+        results.push(match map.get(&output) {
             Some(&computed) => computed,
-            // A task that gives a sum over microbatches without adding to it starts that sum.
-            None if is_sum(&value) => b.full(graph.ty(*value).clone(), 0),
-            None => {
-                let problem = format!("a task of rank {rank} gives a value that it does not have");
-                return Err(crate::Error::Cut(problem));
-            }
+            // A task that gives a running sum without adding to it starts that sum.
+            None if is_running_sum(graph, output) => b.full(graph.ty(output).clone(), 0),
+            None => return Err(Error::Cut("a task gives a value that it does not have".into())),
         });
     }
-    let program = combine_collectives(&simplify(&b.finish(outputs)?)?)?;
-
-    let places: HashMap<_, _> = takes.iter().copied().zip(0..).collect();
-    let alias = |(output, value): (usize, &Value)| {
-        Some((*places.get(value).or_else(|| places.get(replaces.get(value)?))?, output))
-    };
-    let aliases = gives.iter().enumerate().filter_map(alias).collect();
-    let part = if let When::Each(stage, kind) = when { Some((stage, kind)) } else { None };
-    Ok(Piece { when, task: Task { rank, part, graph: Arc::new(program), aliases }, takes, gives })
+    Ok(combine_collectives(&simplify(&b.finish(results)?)?)?)
 }

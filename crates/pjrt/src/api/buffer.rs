@@ -46,7 +46,8 @@ impl DeviceArray {
         let minor_to_major: Vec<_> = (0..ty.rank() as i64).rev().collect();
         let tiled = TiledLayout { minor_to_major: minor_to_major[..].into(), ..Default::default() };
         let layout = MemoryLayout { tiled, ..Default::default() };
-        let (plugin, to) = (self.session.plugin, data.bytes_mut().as_mut_ptr());
+        let plugin = self.session.plugin;
+        let to = data.bytes_mut().as_mut_ptr();
         // SAFETY: the plugin checks the length, and the destination outlives the event.
         unsafe {
             let copy = call!(
@@ -60,7 +61,8 @@ impl DeviceArray {
 
     /// Starts a copy to another device of this process.
     pub(crate) fn copy_to(&self, device: usize) -> Result<Self> {
-        let (session, device) = (&self.session, self.session.handles[device].0);
+        let session = &self.session;
+        let device = self.session.handles[device].0;
         // SAFETY: both handles are alive, and the copy is ours.
         unsafe {
             Ok(Self::own(

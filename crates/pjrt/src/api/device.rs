@@ -32,7 +32,7 @@ impl Description {
             let attributes: Vec<_> =
                 list.iter().filter_map(|attribute| decode_integers(attribute)).collect();
             let find =
-                |name| attributes.iter().find(|(own, _)| own == name).map(|(_, list)| list.clone());
+                |name| attributes.iter().find(|(key, _)| key == name).map(|(_, list)| list.clone());
             let kind = call!(plugin, DeviceDescriptionKind { description })?.kind.text();
             Ok(Self {
                 id: call!(plugin, DeviceDescriptionId { description })?.id,
@@ -40,7 +40,11 @@ impl Description {
                     as usize,
                 slice: find("slice_index").and_then(|list| list.first().copied()).unwrap_or(0),
                 // GPUs have coordinates too, but a switch joins them, and XLA wants them in order.
-                coordinates: find("coords").filter(|_| kind.starts_with("TPU")).unwrap_or_default(),
+                coordinates: if kind.starts_with("TPU") {
+                    find("coords").unwrap_or_default()
+                } else {
+                    Vec::new()
+                },
                 kind,
             })
         }

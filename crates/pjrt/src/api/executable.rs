@@ -46,7 +46,8 @@ pub(crate) struct Loaded {
 impl Loaded {
     /// Compiles StableHLO text with serialized options.
     pub(crate) fn compile(session: &Arc<Session>, text: &str, options: &[u8]) -> Result<Self> {
-        let (client, program) = (session.client.0, Program::mlir(text));
+        let client = session.client.0;
+        let program = Program::mlir(text);
         // SAFETY: the text and the options outlive the call, and the result is ours.
         unsafe {
             Self::own(
@@ -98,13 +99,13 @@ impl Loaded {
         let argument_count = arguments.first().map_or(0, Vec::len);
         assert!(
             arguments.len() == self.devices.len()
-                && arguments.iter().all(|own| own.len() == argument_count)
+                && arguments.iter().all(|list| list.len() == argument_count)
         );
-        let handles = |own: &Vec<&DeviceArray>| own.iter().map(|array| array.buffer.0).collect();
+        let handles = |list: &Vec<&DeviceArray>| list.iter().map(|array| array.buffer.0).collect();
         let inputs: Vec<Vec<Handle>> = arguments.iter().map(handles).collect();
         let mut outputs = vec![vec![null_mut(); self.outputs]; inputs.len()];
-        let input_lists: Vec<_> = inputs.iter().map(|own| own.as_ptr()).collect();
-        let output_lists: Vec<_> = outputs.iter_mut().map(|own| own.as_mut_ptr()).collect();
+        let input_lists: Vec<_> = inputs.iter().map(|list| list.as_ptr()).collect();
+        let output_lists: Vec<_> = outputs.iter_mut().map(|list| list.as_mut_ptr()).collect();
         let options = ExecuteOptions { undonated: undonated.into(), ..Default::default() };
         // SAFETY: every list has the length that the executable expects and outlives the call, and
         // the outputs are ours.
@@ -119,36 +120,37 @@ impl Loaded {
                     outputs: output_lists.as_ptr(),
                 }
             )?;
-            let own = |list: Vec<_>| {
+            let adopt = |list: Vec<_>| {
                 list.into_iter().map(|buffer| DeviceArray::own(&self.session, buffer)).collect()
             };
-            Ok(outputs.into_iter().map(own).collect())
+            Ok(outputs.into_iter().map(adopt).collect())
         }
     }
 
     /// # Safety
     /// `loaded` must be an executable of `session` that nothing else destroys.
     unsafe fn own(session: &Arc<Session>, loaded: Handle) -> Result<Self> {
-        let mut own = Self {
+        let mut executable = Self {
             session: session.clone(),
             loaded: Object(loaded),
             devices: Vec::new(),
             outputs: 0,
         };
-        let (plugin, unloaded) = (session.plugin, own.unloaded()?);
+        let plugin = session.plugin;
+        let unloaded = executable.unloaded()?;
         // SAFETY: the caller's promise; the list lives as long as the executable.
         unsafe {
-            own.outputs =
+            executable.outputs =
                 call!(plugin, ExecutableNumOutputs { executable: unloaded.executable.0 })?.count;
             let devices =
                 call!(plugin, LoadedExecutableAddressableDevices { loaded })?.devices.get();
-            own.devices.extend(
+            executable.devices.extend(
                 devices.iter().filter_map(|&device| {
                     session.handles.iter().position(|known| known.0 == device)
                 }),
             );
         }
-        Ok(own)
+        Ok(executable)
     }
 
     fn unloaded(&self) -> Result<Unloaded> {

@@ -143,10 +143,11 @@ mod tests {
             std::ptr::without_provenance_mut(code as usize)
         }
         let make_error: &MakeError = &(code_as_error as MakeError);
-        let (rendezvous, mut client) =
-            (Rendezvous(Arc::new(Store::default())), ClientCreate::default());
+        let rendezvous = Rendezvous(Arc::new(Store::default()));
+        let mut client = ClientCreate::default();
         rendezvous.attach(&mut client);
-        let (key, store) = (b"nccl"[..].into(), client.get_store);
+        let key = b"nccl"[..].into();
+        let store = client.get_store;
         let mut waiting = KeyValueGet { key, make_error, store, ..Default::default() };
         let mut trying = KeyValueTryGet { key, make_error, store, ..Default::default() };
         let mut putting =

@@ -27,9 +27,12 @@ impl Session {
         options: &[(&str, Value)],
         communicator: Option<Arc<dyn Communicator>>,
     ) -> Result<Self> {
-        let (options, rendezvous) = (encode(options), communicator.map(Rendezvous).map(Box::new));
+        let options = encode(options);
+        let rendezvous = communicator.map(Rendezvous).map(Box::new);
         let mut arguments = ClientCreate { options: options[..].into(), ..Default::default() };
-        rendezvous.iter().for_each(|rendezvous| rendezvous.attach(&mut arguments));
+        if let Some(rendezvous) = &rendezvous {
+            rendezvous.attach(&mut arguments);
+        }
         // SAFETY: the options outlive the call, and the rendezvous outlives the client, which owns
         // its devices and their descriptions.
         unsafe {

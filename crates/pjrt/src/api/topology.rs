@@ -17,7 +17,8 @@ pub struct Topology {
 impl Topology {
     /// The topology that the plugin knows by this name and these options.
     pub fn new(plugin: Plugin, name: &str, options: &[(&str, Value)]) -> Result<Self> {
-        let (name, options) = (name.as_bytes().into(), encode(options));
+        let name = name.as_bytes().into();
+        let options = encode(options);
         // SAFETY: the name and the options outlive the call, and the result is ours.
         let made = unsafe {
             call!(plugin, TopologyDescriptionCreate { name, options: options[..].into() })
@@ -47,11 +48,13 @@ impl Topology {
     /// bytes that a device will hold.
     pub fn peak_bytes(&self, program: &Program, flags: &[(&str, Value)]) -> Result<u64> {
         let ids: Vec<_> = self.devices()?.iter().map(|device| device.id).collect();
-        let (needed, found) = (program.devices.len(), ids.len());
+        let needed = program.devices.len();
+        let found = ids.len();
         let options =
             request::options(ids.get(..needed).ok_or(Error::Devices { needed, found })?, flags);
         let text = request::text(program)?;
-        let (topology, program) = (self.topology.0, sys::Program::mlir(&text));
+        let topology = self.topology.0;
+        let program = sys::Program::mlir(&text);
         // SAFETY: the text and the options outlive the call, the client may be null, and the
         // result is ours.
         let made = unsafe {

@@ -1,6 +1,6 @@
 //! Runs lowered programs: each rank's steps on a thread of its own, through the backend's traits.
 
-mod post;
+mod mailbox;
 
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use meshloom_mesh::Device;
 use meshloom_pipeline::{Argument, Lowered, Port, Rank, Step};
 use smallvec::SmallVec;
 
-use self::post::Post;
+use self::mailbox::{Label, Mailbox};
 use crate::{CompileOptions, Error, Result, Runtime};
 
 /// An array's local buffers, sorted by device.
@@ -19,15 +19,15 @@ pub(crate) type Buffers = SmallVec<[Buffer; 2]>;
 pub(crate) struct Launcher {
     /// For each task, its executable, unless all of its devices are in other processes.
     programs: Vec<Option<Arc<dyn Executable>>>,
-    lanes: Vec<Lane>,
+    ranks: Vec<LocalRank>,
     /// For each buffer of each input and output, where it goes or comes from.
     inputs: Vec<SmallVec<[Place; 2]>>,
     outputs: Vec<SmallVec<[Place; 2]>>,
 }
 
 /// A rank, as far as this process has it.
-struct Lane {
-    rank: Rank,
+struct LocalRank {
+    lowered: Rank,
     /// The positions of its local devices.
     local: Vec<usize>,
     /// For each of those, the number of each microbatch as a buffer.
@@ -36,15 +36,15 @@ struct Lane {
 
 #[derive(Clone, Copy)]
 struct Place {
-    lane: usize,
-    /// The device's index among the lane's local ones.
+    rank: usize,
+    /// The device's index among the rank's local ones.
     device: usize,
     slot: usize,
     /// Whether no later output is in the same slot.
     last: bool,
 }
 
-/// For each local device of a lane, its slots.
+/// For each local device of a rank, its slots.
 type Slots = Vec<Vec<Option<Buffer>>>;
 
 impl Launcher {
@@ -56,37 +56,38 @@ impl Launcher {
         let client = runtime.client();
         let microbatches =
             lowered.timetable.as_ref().map_or(0, |timetable| timetable.microbatches());
-        let lanes = lowered.ranks.into_iter().map(|rank| Lane::new(client, rank, microbatches));
-        let lanes: Vec<_> = lanes.collect::<Result<_>>()?;
+        let ranks =
+            lowered.ranks.into_iter().map(|rank| LocalRank::new(client, rank, microbatches));
+        let ranks: Vec<_> = ranks.collect::<Result<_>>()?;
         let mut programs = Vec::new();
         for task in lowered.tasks {
-            let lane = &lanes[task.rank];
-            let mut program = Program::new(task.graph, lane.rank.mesh.devices().to_vec());
-            (program.aliases, program.busy_devices) = (task.aliases, lowered.mesh.size());
-            programs.push(
-                (!lane.local.is_empty())
-                    .then(|| runtime.compile_program(&program, options))
-                    .transpose()?,
-            );
+            let rank = &ranks[task.rank];
+            let mut program = Program::new(task.graph, rank.lowered.mesh.devices().to_vec());
+            program.aliases = task.aliases;
+            program.busy_devices = lowered.mesh.size();
+            programs.push(if rank.local.is_empty() {
+                None
+            } else {
+                Some(runtime.compile_program(&program, options)?)
+            });
         }
         let places = |port: &Port| -> SmallVec<[Place; 2]> {
-            let on_lane = |&(lane, slot): &(usize, usize)| {
-                lanes[lane]
-                    .devices()
-                    .enumerate()
-                    .map(move |(device, id)| (id, Place { lane, device, slot, last: true }))
-            };
-            let mut places: Vec<(Device, Place)> = port.slots.iter().flat_map(on_lane).collect();
-            places.sort_by_key(|place| place.0);
-            places.into_iter().map(|place| place.1).collect()
+            let mut places = Vec::new();
+            for &(rank, slot) in &port.slots {
+                for (device, id) in ranks[rank].devices().enumerate() {
+                    places.push((id, Place { rank, device, slot, last: true }));
+                }
+            }
+            places.sort_by_key(|&(id, _)| id);
+            places.into_iter().map(|(_, place)| place).collect()
         };
         let inputs = lowered.inputs.iter().map(places).collect();
         let mut outputs: Vec<_> = lowered.outputs.iter().map(places).collect();
         let mut later = hashbrown::HashSet::new();
         for place in outputs.iter_mut().rev().flatten() {
-            place.last = later.insert((place.lane, place.device, place.slot));
+            place.last = later.insert((place.rank, place.device, place.slot));
         }
-        Ok(Self { programs, lanes, inputs, outputs })
+        Ok(Self { programs, ranks, inputs, outputs })
     }
 
     pub(crate) fn launch(
@@ -95,9 +96,9 @@ impl Launcher {
         inputs: impl Iterator<Item = Buffers>,
     ) -> Result<Vec<Buffers>> {
         let mut slots: Vec<Slots> = self
-            .lanes
+            .ranks
             .iter()
-            .map(|lane| vec![vec![None; lane.rank.slots]; lane.local.len()])
+            .map(|rank| vec![vec![None; rank.lowered.slots]; rank.local.len()])
             .collect();
         for (buffers, places) in inputs.zip(&self.inputs) {
             if buffers.len() != places.len() {
@@ -106,47 +107,50 @@ impl Launcher {
                 return Err(failure(problem));
             }
             for (buffer, place) in buffers.into_iter().zip(places) {
-                slots[place.lane][place.device][place.slot] = Some(buffer);
+                slots[place.rank][place.device][place.slot] = Some(buffer);
             }
         }
-        let post = Post::new(client);
-        let work = |(lane, slots): (&Lane, &mut Slots)| post.guard(|| self.run(lane, slots, &post));
-        let mut busy =
-            self.lanes.iter().zip(&mut slots).filter(|(lane, _)| !lane.local.is_empty()).peekable();
-        match (busy.next(), busy.peek()) {
-            (first, None) => first.into_iter().for_each(work),
-            (first, Some(_)) => std::thread::scope(|scope| {
+        let mailbox = Mailbox::new(client);
+        let work = |(rank, slots): (&LocalRank, &mut Slots)| {
+            mailbox.guard(|| self.run(rank, slots, &mailbox));
+        };
+        // The first rank runs on this thread, so a step without a pipeline starts no thread.
+        let mut busy = self.ranks.iter().zip(&mut slots).filter(|(rank, _)| !rank.local.is_empty());
+        let first = busy.next();
+        std::thread::scope(|scope| {
+            for other in busy {
                 let span = tracing::Span::current();
-                busy.map(|lane| (lane, span.clone()))
-                    .for_each(|(lane, span)| _ = scope.spawn(move || span.in_scope(|| work(lane))));
-                first.into_iter().for_each(work);
-            }),
-        }
-        post.outcome()?;
+                scope.spawn(move || span.in_scope(|| work(other)));
+            }
+            if let Some(first) = first {
+                work(first);
+            }
+        });
+        mailbox.outcome()?;
         let mut outputs = Vec::with_capacity(self.outputs.len());
         for places in &self.outputs {
             let mut buffers = Buffers::new();
             for place in places {
-                buffers.push(read(&mut slots[place.lane][place.device], place.slot, place.last)?);
+                buffers.push(read(&mut slots[place.rank][place.device], place.slot, place.last)?);
             }
             outputs.push(buffers);
         }
         Ok(outputs)
     }
 
-    fn run(&self, lane: &Lane, slots: &mut Slots, post: &Post<'_>) -> Result<()> {
+    fn run(&self, rank: &LocalRank, slots: &mut Slots, mailbox: &Mailbox<'_>) -> Result<()> {
         let fetch = |slots: &mut [Option<Buffer>], device: usize, argument: Argument| match argument
         {
             Argument::Keep(slot) => read(slots, slot, false),
             Argument::Take(slot) => read(slots, slot, true),
-            Argument::Microbatch(number) => Ok(lane.numbers[device][number].clone()),
+            Argument::Microbatch(number) => Ok(rank.numbers[device][number].clone()),
         };
         let device_of =
-            |rank: usize, position: usize| self.lanes[rank].rank.mesh.devices()[position];
-        for step in &lane.rank.steps {
+            |rank: usize, position: usize| self.ranks[rank].lowered.mesh.devices()[position];
+        for step in &rank.lowered.steps {
             match step {
                 Step::Run { task, arguments, results } => {
-                    post.outcome()?;
+                    mailbox.outcome()?;
                     let Some(program) = &self.programs[*task] else { continue };
                     let mut lists = Vec::with_capacity(slots.len());
                     for (device, held) in slots.iter_mut().enumerate() {
@@ -158,23 +162,22 @@ impl Launcher {
                     }
                     store(slots, results, program.run(lists)?)?;
                 }
-                Step::Send { argument, to, message } => {
-                    for (device, (own, &position)) in slots.iter_mut().zip(&lane.local).enumerate()
-                    {
-                        let buffer = fetch(own, device, *argument)?;
-                        post.send(buffer, device_of(*to, position), (*message, position))?;
+                &Step::Send { argument, to, message } => {
+                    for (device, &position) in rank.local.iter().enumerate() {
+                        let buffer = fetch(&mut slots[device], device, argument)?;
+                        mailbox.send(
+                            buffer,
+                            device_of(to, position),
+                            Label { message, position },
+                        )?;
                     }
                 }
-                Step::Receive { slot, ty, from, message } => {
-                    for ((own, &position), device) in
-                        slots.iter_mut().zip(&lane.local).zip(lane.devices())
-                    {
-                        own[*slot] = Some(post.receive(
-                            ty,
-                            device_of(*from, position),
-                            device,
-                            (*message, position),
-                        )?);
+                &Step::Receive { slot, ref ty, from, message } => {
+                    for (device, &position) in rank.local.iter().enumerate() {
+                        let sender = device_of(from, position);
+                        let receiver = rank.lowered.mesh.devices()[position];
+                        let label = Label { message, position };
+                        slots[device][slot] = Some(mailbox.receive(ty, sender, receiver, label)?);
                     }
                 }
             }
@@ -183,26 +186,22 @@ impl Launcher {
     }
 }
 
-impl Lane {
-    fn new(client: &dyn Client, rank: Rank, microbatches: usize) -> Result<Self> {
-        let is_local =
-            |&position: &usize| rank.mesh.devices()[position].process() == client.process();
-        let mut lane = Self {
-            local: (0..rank.mesh.size()).filter(is_local).collect(),
-            rank,
-            numbers: Vec::new(),
-        };
-        let numbers = |device| {
-            (0..microbatches)
-                .map(|number| client.put(device, &Literal::scalar(DType::I32, number)))
-                .collect()
-        };
-        lane.numbers = lane.devices().map(numbers).collect::<Result<_, _>>()?;
-        Ok(lane)
+impl LocalRank {
+    fn new(client: &dyn Client, lowered: Rank, microbatches: usize) -> Result<Self> {
+        let mut local = Vec::new();
+        let mut numbers = Vec::new();
+        for (position, &device) in lowered.mesh.devices().iter().enumerate() {
+            if device.process() == client.process() {
+                let upload = |number| client.put(device, &Literal::scalar(DType::I32, number));
+                numbers.push((0..microbatches).map(upload).collect::<Result<_, _>>()?);
+                local.push(position);
+            }
+        }
+        Ok(Self { lowered, local, numbers })
     }
 
     fn devices(&self) -> impl Iterator<Item = Device> {
-        self.local.iter().map(|&position| self.rank.mesh.devices()[position])
+        self.local.iter().map(|&position| self.lowered.mesh.devices()[position])
     }
 }
 

@@ -1,6 +1,5 @@
 //! Loops, conditionals, barriers and manual regions. Their predicates are scalars, and so replicated.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use meshloom_ir::{Node, Op, Values};
@@ -8,15 +7,20 @@ use meshloom_sharding::Sharding;
 
 use super::Emitter;
 use crate::Result;
+use crate::search::NodeId;
 
 impl Emitter<'_> {
-    pub(super) fn control(&mut self, index: usize, node: &Node, sites: Range<usize>) -> Result<()> {
-        let layouts: Vec<_> = sites.map(|site| self.solution.passed(site)).collect();
+    pub(super) fn control(&mut self, index: usize, node: &Node, ids: &[NodeId]) -> Result<()> {
+        let layouts: Vec<_> = ids.iter().map(|&id| self.solution.passed_through(id)).collect();
         let taken = &layouts[..node.operands.len()];
         let given = &layouts[layouts.len() - node.results.len()..];
-        let operands = node.operands.iter().zip(taken);
-        let operands = operands.map(|(&value, sharding)| self.fetch(value, sharding, Some(node)));
-        let operands: Values = operands.collect::<Result<_>>()?;
+        // A layer starts at the barrier itself, and not at the reshards before it.
+        self.b.origin.starts_layer = false;
+        let mut operands = Values::new();
+        for (&operand, sharding) in node.operands.iter().zip(taken) {
+            operands.push(self.shard_of(operand, sharding, Some(node))?);
+        }
+        self.b.origin.starts_layer = node.origin.starts_layer;
         let region = |at: usize, inputs: &[Sharding], outputs: &[Sharding]| {
             let scope = &self.scope.regions[&index][at];
             Emitter::new(&node.regions[at], scope, self.solution, self.request)

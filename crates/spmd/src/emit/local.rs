@@ -4,7 +4,8 @@
 //! need: neighbours' elements, offsets for their indices, or a merge of their results.
 
 use meshloom_ir::{
-    BinaryOp, Builder, FactorKind, Graph, Node, Op, Reducer, Rule, Type, Value, Values,
+    BinaryOp, Builder, Composite, DType, FactorKind, Graph, Node, Op, Reducer, Rule, Type, Value,
+    Values,
 };
 use meshloom_mesh::Axes;
 use meshloom_sharding::Sharding;
@@ -55,6 +56,9 @@ impl<'a> ShardedOp<'a> {
         }
         if matches!(op, Op::Composite(_) | Op::Custom(_)) {
             return self.defined(b, x);
+        }
+        if let Some(product) = self.padded_dot(b, &x) {
+            return smallvec![product];
         }
         // Padding must add nothing to a sum.
         for (operand, local) in x.iter_mut().enumerate() {
@@ -121,6 +125,20 @@ impl<'a> ShardedOp<'a> {
             | Op::Remat => unreachable!("`{}` has no factor to divide", op.name()),
         };
         smallvec![one]
+    }
+
+    /// A product whose one contracted dimension is split unevenly, as an op that skips the padding.
+    fn padded_dot(self, b: &mut Builder, x: &[Value]) -> Option<Value> {
+        let Op::Dot { dims, dtype } = &self.node.op else { return None };
+        let split = self.splits(0, FactorKind::Sum).next()?;
+        if dims.contract.len() > 1 || split.size.is_multiple_of(split.axes.size()) {
+            return None;
+        }
+        let size = b.scalar(DType::I32, split.size);
+        let offset = split.offset(b);
+        let valid = b.sub(size, offset);
+        let op = Composite::PaddedDot { dims: dims.clone(), dtype: *dtype };
+        Some(b.op(Op::Composite(op), &[x[0], x[1], valid]))
     }
 
     /// The dimensions of an operand that are split along factors of a kind.

@@ -56,7 +56,7 @@ pub(super) fn reshard(
                 let blank = b.full(ty.with_shape(shape), filler(ty.dtype));
                 assemble(b, x, &group, pieces(&ty.shape, &before, &after, &group), blank)
             }
-            StepKind::MakePending => {
+            StepKind::MakePartial => {
                 let index = b.op(Op::AxisIndex(axes), &[]);
                 let first = b.compare_scalar(Direction::Eq, index, 0);
                 let first = b.broadcast_like(first, x, &[]);

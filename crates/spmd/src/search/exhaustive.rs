@@ -4,8 +4,8 @@ use meshloom_ir::{Builder, DType, FactorKind, Graph, Rule, Type, UnaryOp};
 use meshloom_mesh::{Axis, Device, Mesh};
 
 use super::labelling::Labelling;
-use super::problem::Problem;
-use super::solve;
+use super::problem::{NodeId, Problem};
+use super::solve::solve;
 use crate::cost::Prices;
 use crate::strategy::Strategy;
 use crate::{Freedom, Request};
@@ -24,13 +24,14 @@ fn strategies(rule: &Rule, axis: Axis) -> Vec<Strategy> {
     all
 }
 
-fn least(labelling: &mut Labelling<'_>, site: usize, axis: Axis) -> f64 {
-    let Some(own) = labelling.problem.sites.get(site) else { return labelling.score().seconds };
+/// The least seconds over all labels of the nodes from `id` on.
+fn least(labelling: &mut Labelling<'_>, id: NodeId, axis: Axis) -> f64 {
+    let Some(node) = labelling.problem.nodes.get(id) else { return labelling.score().seconds };
     let mut best = f64::INFINITY;
-    for strategy in strategies(&own.rule, axis) {
-        if labelling.permits(site, &strategy) {
-            labelling.labels[site] = labelling.label(site, strategy);
-            best = best.min(least(labelling, site + 1, axis));
+    for strategy in strategies(&node.rule, axis) {
+        if labelling.permits(id, &strategy) {
+            labelling.labels[id] = labelling.label(id, strategy);
+            best = best.min(least(labelling, id + 1, axis));
         }
     }
     best
@@ -53,7 +54,8 @@ fn block([rows, width, hidden]: [usize; 3]) -> Graph {
 #[test]
 fn the_search_nearly_always_finds_the_best_labelling_of_a_small_graph() {
     let mesh = Mesh::new((0..4).map(|id| Device::new("test", id)), [("x", 4)]).unwrap();
-    let (axis, mut missed) = (mesh.axis(0), 0);
+    let axis = mesh.axis(0);
+    let mut missed = 0;
     for case in 0..81 {
         let sizes = [case, case / 3, case / 9].map(|digit| [8, 256, 4096][digit % 3]);
         let graph = block(sizes);
@@ -68,8 +70,11 @@ fn the_search_nearly_always_finds_the_best_labelling_of_a_small_graph() {
         }
         let (problem, _) = Problem::new(&graph, &request);
         let found = solve(&problem, &request).score().seconds;
-        let best =
-            least(&mut Labelling::new(&problem, Prices::real(&request.target), 0.0), 0, axis);
+        let best = least(
+            &mut Labelling::new(&problem, Prices::real(&request.target), 0.0),
+            NodeId::new(0),
+            axis,
+        );
         assert!(found <= best * 1.1, "case {case}, {sizes:?}: {found} against {best}");
         missed += usize::from(found > best * 1.001);
     }

@@ -1,41 +1,72 @@
-//! A graph as the search sees it: sites that each get a strategy, and links between them.
+//! A graph as the search sees it: nodes that each get a strategy, and edges between them.
 //!
-//! Regions are flattened. What a loop carries, or a branch takes or gives, is a site of its own.
-
-use std::ops::Range;
+//! Most nodes are ops. The others are *pass-through nodes*, which compute nothing and stand for a
+//! place where several values must have one layout: an input and the output that replaces it, what a
+//! loop carries, or what the branches of a conditional take or give. Regions are thereby flattened
+//! into one problem.
 
 use hashbrown::HashMap;
-use meshloom_ir::{Graph, Node, Op, Phase, Rule, Type, Value};
+use index_vec::{IndexVec, define_index_type};
+use meshloom_ir::{self as ir, Graph, Op, Rule, Scalars, Type, Value, ValueTable};
 use meshloom_mesh::{Axes, Axis};
 use meshloom_sharding::{Constraint, Sharding};
+use smallvec::{SmallVec, smallvec};
 
 use crate::Request;
-use crate::cost::{ASSUMED_TRIPS, is_cheap};
+use crate::cost::{is_cheap, trips};
 
-/// The longest chain of ops that is made anew for each layout in which it is read.
+/// The longest chain of ops that is made anew for each layout in which it is read. It bounds both
+/// the repeated work and the depth of the emitter's recursion.
 const LONGEST_FREE_CHAIN: u8 = 48;
+
+define_index_type! {
+    /// A node of a [`Problem`].
+    pub(crate) struct NodeId = u32;
+}
+
+define_index_type! {
+    /// An edge of a [`Problem`].
+    pub(crate) struct EdgeId = u32;
+}
 
 #[derive(Default)]
 pub(super) struct Problem<'g> {
-    pub(super) sites: Vec<Site<'g>>,
-    pub(super) links: Vec<Link<'g>>,
-    /// The site of each of the graph's inputs and outputs.
-    pub(super) inputs: Vec<usize>,
-    pub(super) outputs: Vec<usize>,
+    pub(super) nodes: IndexVec<NodeId, Node<'g>>,
+    pub(super) edges: IndexVec<EdgeId, Edge<'g>>,
+    /// The pass-through node of each of the graph's inputs.
+    pub(super) inputs: Vec<NodeId>,
+    /// The same for its outputs.
+    pub(super) outputs: Vec<NodeId>,
 }
 
 #[derive(Clone)]
-pub(super) struct Site<'g> {
+pub(super) struct Node<'g> {
     pub(super) rule: Rule,
-    /// The op, unless the site only passes a tensor on.
-    pub(super) node: Option<(&'g Graph, &'g Node)>,
-    /// The axes that each factor must have; empty if all are open.
+    /// None for a pass-through node.
+    pub(super) op: Option<GraphOp<'g>>,
+    /// For each factor, the axes that a mark demands, if any. Empty if there is no mark.
     pub(super) pins: Vec<Option<Axes>>,
     /// How often it runs in a step.
-    pub(super) weight: f64,
+    pub(super) runs: f64,
     pub(super) is_output: bool,
-    /// The links that it reads or writes, each with the place at which it does.
-    pub(super) ports: Vec<(Port, usize)>,
+    /// The edges that it reads or writes.
+    pub(super) incident: Vec<Incidence>,
+}
+
+/// An op of the graph, or of one of its regions.
+#[derive(Clone, Copy)]
+pub(super) struct GraphOp<'g> {
+    pub(super) graph: &'g Graph,
+    pub(super) node: &'g ir::Node,
+    /// Asked once, since an op's definition may build its whole decomposition to answer.
+    pub(super) flops: f64,
+}
+
+/// An edge, and where it meets a node.
+#[derive(Clone, Copy)]
+pub(super) struct Incidence {
+    pub(super) port: Port,
+    pub(super) edge: EdgeId,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -44,262 +75,306 @@ pub(super) enum Port {
     Result(usize),
 }
 
-/// A value, with the site that makes it and those that read it.
+/// A value, with the node that makes it and those that read it.
 #[derive(Clone)]
-pub(super) struct Link<'g> {
+pub(super) struct Edge<'g> {
     pub(super) ty: &'g Type,
-    pub(super) site: usize,
+    pub(super) producer: NodeId,
+    /// Which of the producer's results it is.
     pub(super) result: usize,
-    pub(super) uses: Vec<Use>,
-    /// How many values it stands for.
+    pub(super) consumers: Vec<Consumer>,
+    /// How many values it stands for, which is more than one only after folding.
     pub(super) count: f64,
-    /// Whether it is an input or lives from one phase to another, and so takes memory for long.
-    pub(super) held: bool,
+    /// Whether it takes memory for much of the step: an input, a sum over microbatches, or an
+    /// activation that is saved for the backward pass.
+    pub(super) long_lived: bool,
     /// Whether it is an input in another form, such as a weight's cast.
     pub(super) copy_of_input: bool,
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Use {
-    pub(super) site: usize,
+pub(super) struct Consumer {
+    pub(super) node: NodeId,
+    /// Which of that node's operands the value is.
     pub(super) operand: usize,
     /// How often it is read in a step.
-    pub(super) weight: f64,
+    pub(super) runs: f64,
     /// The backward pass does not share the forward pass's gathers.
     pub(super) backward: bool,
 }
 
-/// Where the parts of one graph or region are in the problem.
+/// Where the ops and values of one graph or region are in the problem.
 pub(crate) struct Scope {
-    /// For each node, its sites. A loop or barrier has one for each operand; a conditional or
-    /// manual region has one for each operand and then each result.
-    pub(crate) sites: Vec<Range<usize>>,
-    /// For each value, its link. A value has none if it is free: made from scalars by cheap ops,
-    /// which run in whatever layout a reader needs.
-    pub(crate) links: Vec<Option<usize>>,
-    /// The scopes of each loop's and conditional's regions, by node.
+    /// For each op of the graph, its nodes. Most have one, and a free op has none. A loop or barrier
+    /// has one for each operand; a conditional or manual region has one for each operand and then
+    /// one for each result.
+    pub(crate) nodes: Vec<SmallVec<[NodeId; 1]>>,
+    /// For each value, its edge. A value has none if it is *free*: made from scalars by cheap ops,
+    /// which the emitter runs in whatever layout a consumer needs.
+    pub(crate) edges: ValueTable<Option<EdgeId>>,
+    /// The scopes of each loop's and conditional's regions, by the op's place in the graph.
     pub(crate) regions: HashMap<usize, Vec<Scope>>,
 }
 
-impl Site<'_> {
+impl Node<'_> {
     pub(super) fn pinned_axes(&self) -> impl Iterator<Item = Axis> {
         self.pins.iter().flatten().flat_map(|axes| axes.iter().copied())
     }
 
-    pub(super) fn is_backward(&self) -> bool {
-        self.node.is_some_and(|(_, node)| node.origin.phase != Phase::Forward)
+    fn is_backward(&self) -> bool {
+        self.op.is_some_and(|op| op.node.origin.is_backward())
+    }
+
+    /// Whether its marks and `constraint` can both hold.
+    fn accepts(&self, constraint: &Constraint) -> bool {
+        self.pins.iter().zip(&constraint.dims).all(|demands| match demands {
+            (Some(pinned), Some(wanted)) => pinned == wanted,
+            (None, Some(wanted)) => !self.pinned_axes().any(|axis| wanted.overlaps(axis)),
+            (_, None) => true,
+        })
+    }
+
+    fn add_pins(&mut self, constraint: &Constraint) {
+        for (pin, wanted) in self.pins.iter_mut().zip(&constraint.dims) {
+            if pin.is_none() {
+                pin.clone_from(wanted);
+            }
+        }
     }
 }
 
 impl<'g> Problem<'g> {
     pub(super) fn new(graph: &'g Graph, request: &Request) -> (Self, Scope) {
         let mut problem = Self::default();
+        let mut inputs = Vec::new();
         for (&input, constraint) in graph.inputs().iter().zip(&request.inputs) {
-            let site = problem.relay(graph.ty(input), Some(constraint));
-            problem.inputs.push(site);
+            inputs.push(problem.add_pass_through(graph.ty(input), Some(constraint)));
         }
-        let inputs = problem.inputs.clone();
         let scope = problem.add_graph(graph, &inputs, 1.0, request.microbatches as f64);
-        let aliased: HashMap<_, _> =
-            request.aliases.iter().map(|&(input, output)| (output, input)).collect();
-        for (index, (&output, constraint)) in
-            graph.outputs().iter().zip(&request.outputs).enumerate()
-        {
-            let shared = aliased
-                .get(&index)
-                .map(|&input| inputs[input])
-                .filter(|&site| problem.pin(site, constraint));
-            let site = shared.unwrap_or_else(|| problem.relay(graph.ty(output), Some(constraint)));
-            problem.sites[site].is_output = true;
-            problem.read(site, 0, scope.links[output.index()], 1.0);
-            problem.outputs.push(site);
+        for &input in graph.inputs() {
+            let edge = scope.edges[input].expect("an input has an edge");
+            problem.edges[edge].long_lived = true;
         }
-        for link in inputs.iter().map(|&site| problem.sites[site].ports[0].1) {
-            problem.links[link].held = true;
+
+        let replaced_inputs: HashMap<_, _> =
+            request.aliases.iter().map(|&(input, output)| (output, inputs[input])).collect();
+        for (index, constraint) in request.outputs.iter().enumerate() {
+            let output = graph.outputs()[index];
+            // An output that replaces an input shares its node, and so its layout.
+            let node = match replaced_inputs.get(&index) {
+                Some(&input) if problem.nodes[input].accepts(constraint) => {
+                    problem.nodes[input].add_pins(constraint);
+                    input
+                }
+                _ => problem.add_pass_through(graph.ty(output), Some(constraint)),
+            };
+            problem.nodes[node].is_output = true;
+            problem.add_consumer(scope.edges[output], node, 0, 1.0);
+            problem.outputs.push(node);
         }
+        problem.inputs = inputs;
         (problem, scope)
     }
 
-    /// Adds a graph whose inputs are made by the given sites.
+    /// Adds a graph that runs `runs` times a step, and whose inputs the given nodes produce.
     fn add_graph(
         &mut self,
         graph: &'g Graph,
-        inputs: &[usize],
-        weight: f64,
+        inputs: &[NodeId],
+        runs: f64,
         microbatches: f64,
     ) -> Scope {
-        let links = vec![None; graph.value_count()];
-        let mut scope = Scope { sites: Vec::new(), links, regions: HashMap::new() };
-        let mut depths = vec![0; graph.value_count()];
-        for (&input, &site) in graph.inputs().iter().zip(inputs) {
-            self.write(site, 0, graph, input, &mut scope);
+        let edges = ValueTable::new(graph, None);
+        let mut scope = Scope { nodes: Vec::new(), edges, regions: HashMap::new() };
+        for (&input, &node) in graph.inputs().iter().zip(inputs) {
+            scope.edges[input] = Some(self.add_edge(graph.ty(input), node, 0));
         }
-        for node in graph.nodes() {
-            let weight = weight * if node.origin.stage.is_some() { microbatches } else { 1.0 };
-            let first = self.sites.len();
-            match &node.op {
+        let free = free_values(graph);
+        for op in graph.nodes() {
+            let runs = if op.origin.stage.is_some() { runs * microbatches } else { runs };
+            let nodes = match op.op {
                 Op::While | Op::Case | Op::Barrier | Op::Manual { .. } => {
-                    self.add_control(graph, node, weight, &mut scope)
+                    self.add_control(graph, op, runs, &mut scope)
                 }
-                op => {
-                    let depth =
-                        node.operands.iter().map(|x| depths[x.index()] + 1).max().unwrap_or(0);
-                    let from_nothing =
-                        node.operands.iter().all(|x| scope.links[x.index()].is_none());
-                    let spreads_scalar = matches!(op, Op::Broadcast { .. })
-                        && graph.ty(node.operands[0]).rank() == 0;
-                    let free = is_cheap(op)
-                        && (from_nothing || spreads_scalar)
-                        && depth < LONGEST_FREE_CHAIN;
-                    if free {
-                        depths[node.results[0].index()] = depth;
+                _ if op.results.first().is_some_and(|&result| free[result]) => {
+                    // The scalars that it starts from must be at hand on every device.
+                    for &operand in &op.operands {
+                        if !free[operand] {
+                            self.need_everywhere(graph, operand, runs, &scope);
+                        }
                     }
-                    if !free {
-                        self.add_op(graph, node, weight, &mut scope);
-                    } else if !from_nothing {
-                        self.sink(graph, node.operands[0], weight, &scope);
-                    }
-                    scope.sites.push(first..first + usize::from(!free));
+                    SmallVec::new()
                 }
-            }
+                _ => smallvec![self.add_op(graph, op, runs, &mut scope)],
+            };
+            scope.nodes.push(nodes);
         }
         scope
     }
 
-    fn add_op(&mut self, graph: &'g Graph, node: &'g Node, weight: f64, scope: &mut Scope) {
-        let (site, rule) = (self.sites.len(), Rule::of(graph, node));
-        let pins = match &node.op {
+    fn add_op(
+        &mut self,
+        graph: &'g Graph,
+        op: &'g ir::Node,
+        runs: f64,
+        scope: &mut Scope,
+    ) -> NodeId {
+        let rule = Rule::of(graph, op);
+        let pins = match &op.op {
             Op::Constrain(constraint) if !rule.factors.is_empty() => constraint.dims.clone(),
             _ => Vec::new(),
         };
-        self.sites.push(Site {
+        let node = self.nodes.push(Node {
             rule,
-            node: Some((graph, node)),
+            op: Some(GraphOp { graph, node: op, flops: ir::flops(graph, op) }),
             pins,
-            weight,
+            runs,
             is_output: false,
-            ports: Vec::new(),
+            incident: Vec::new(),
         });
-        for (index, operand) in node.operands.iter().enumerate() {
-            self.read(site, index, scope.links[operand.index()], weight);
+        for (index, &operand) in op.operands.iter().enumerate() {
+            self.add_consumer(scope.edges[operand], node, index, runs);
         }
-        let copies = matches!(node.operands[..], [only] if is_cheap(&node.op) && scope.links[only.index()]
-            .is_some_and(|link| self.links[link].copy_of_input || graph.producer(only).is_none()));
-        for (index, &result) in node.results.iter().enumerate() {
-            let link = self.write(site, index, graph, result, scope);
-            link.copy_of_input = copies;
-            link.held = node.op == Op::Accumulate;
+        let copies_input = match op.operands[..] {
+            [source] if is_cheap(&op.op) => {
+                let is_copy = scope.edges[source].is_some_and(|e| self.edges[e].copy_of_input);
+                is_copy || graph.producer(source).is_none()
+            }
+            _ => false,
+        };
+        for (index, &result) in op.results.iter().enumerate() {
+            let edge = self.add_edge(graph.ty(result), node, index);
+            self.edges[edge].copy_of_input = copies_input;
+            self.edges[edge].long_lived = op.op == Op::Accumulate;
+            scope.edges[result] = Some(edge);
         }
+        node
     }
 
-    fn add_control(&mut self, graph: &'g Graph, node: &'g Node, weight: f64, scope: &mut Scope) {
-        let first = self.sites.len();
-        let (inputs, outputs): (&[Sharding], &[Sharding]) = match &node.op {
+    /// Adds the pass-through nodes of a loop, conditional, barrier or manual region.
+    fn add_control(
+        &mut self,
+        graph: &'g Graph,
+        op: &'g ir::Node,
+        runs: f64,
+        scope: &mut Scope,
+    ) -> SmallVec<[NodeId; 1]> {
+        let (input_layouts, output_layouts): (&[Sharding], &[Sharding]) = match &op.op {
             Op::Manual { inputs, outputs } => (inputs, outputs),
             _ => (&[], &[]),
         };
-        for (index, &operand) in node.operands.iter().enumerate() {
-            let site =
-                self.relay(graph.ty(operand), inputs.get(index).map(Constraint::from).as_ref());
-            self.read(site, 0, scope.links[operand.index()], weight);
+        let mut entries = Vec::new();
+        for (index, &operand) in op.operands.iter().enumerate() {
+            let layout = input_layouts.get(index).map(Constraint::from);
+            let node = self.add_pass_through(graph.ty(operand), layout.as_ref());
+            self.add_consumer(scope.edges[operand], node, 0, runs);
+            entries.push(node);
         }
-        let taken: Vec<_> = (first..self.sites.len()).collect();
-        for (index, &result) in node.results.iter().enumerate() {
-            let site = match node.op {
-                Op::While | Op::Barrier => taken[index],
-                _ => {
-                    self.relay(graph.ty(result), outputs.get(index).map(Constraint::from).as_ref())
-                }
-            };
-            self.write(site, 0, graph, result, scope);
-        }
-        let (at, end) = (scope.sites.len(), self.sites.len());
-        scope.sites.push(first..end);
-        let (arguments, given, weight) = match node.op {
-            Op::While => (&taken[..], first..end, weight * ASSUMED_TRIPS),
-            Op::Case => (&taken[1..], first + taken.len()..end, weight),
-            _ => return,
-        };
-        for (index, region) in node.regions.iter().enumerate() {
-            let inner = self.add_graph(region, arguments, weight, 1.0);
-            if node.op == Op::While && index == 0 {
-                self.sink(region, region.outputs()[0], weight, &inner);
+        // A loop's state, and what passes a barrier, leave in the layout in which they came.
+        let keeps_layouts = matches!(op.op, Op::While | Op::Barrier);
+        let mut exits = Vec::new();
+        for (index, &result) in op.results.iter().enumerate() {
+            let node = if keeps_layouts {
+                entries[index]
             } else {
-                for (site, output) in given.clone().zip(region.outputs()) {
-                    self.read(site, 0, inner.links[output.index()], weight);
-                }
+                let layout = output_layouts.get(index).map(Constraint::from);
+                self.add_pass_through(graph.ty(result), layout.as_ref())
+            };
+            scope.edges[result] = Some(self.add_edge(graph.ty(result), node, 0));
+            exits.push(node);
+        }
+
+        let mut regions = Vec::new();
+        if op.op == Op::While {
+            let runs = runs * trips(graph, op) as f64;
+            let test = &op.regions[0];
+            let inner = self.add_graph(test, &entries, runs, 1.0);
+            self.need_everywhere(test, test.outputs()[0], runs, &inner);
+            regions = vec![inner, self.add_region(&op.regions[1], &entries, &exits, runs)];
+        } else if op.op == Op::Case {
+            // The first operand picks the branch.
+            for branch in &op.regions {
+                regions.push(self.add_region(branch, &entries[1..], &exits, runs));
             }
-            scope.regions.entry(at).or_default().push(inner);
         }
-    }
+        scope.regions.insert(scope.nodes.len(), regions);
 
-    /// Adds a site that passes tensors of one type on, all in one layout.
-    fn relay(&mut self, ty: &Type, constraint: Option<&Constraint>) -> usize {
-        let pins = constraint.map(|constraint| constraint.dims.clone()).unwrap_or_default();
-        let rule = Rule::identity(&ty.shape, 1, 1);
-        self.sites.push(Site {
-            rule,
-            node: None,
-            pins,
-            weight: 1.0,
-            is_output: false,
-            ports: Vec::new(),
-        });
-        self.sites.len() - 1
-    }
-
-    /// Adds a site that needs a scalar on every device.
-    fn sink(&mut self, graph: &Graph, scalar: Value, weight: f64, scope: &Scope) {
-        let site = self.relay(graph.ty(scalar), None);
-        self.read(site, 0, scope.links[scalar.index()], weight);
-    }
-
-    /// Adds a constraint to a relay's own, unless they contradict each other.
-    fn pin(&mut self, site: usize, constraint: &Constraint) -> bool {
-        let site = &mut self.sites[site];
-        let agrees = |(own, other): (&Option<Axes>, &Option<Axes>)| match (own, other) {
-            (Some(own), Some(other)) => own == other,
-            (None, Some(other)) => !site.pinned_axes().any(|axis| other.overlaps(axis)),
-            (_, None) => true,
-        };
-        let fits = site.pins.iter().zip(&constraint.dims).all(agrees);
-        for (own, other) in site.pins.iter_mut().zip(&constraint.dims).filter(|_| fits) {
-            *own = own.take().or_else(|| other.clone());
+        if !keeps_layouts {
+            entries.extend(exits);
         }
-        fits
+        entries.into()
     }
 
-    fn read(&mut self, site: usize, operand: usize, link: Option<usize>, weight: f64) {
-        let Some(index) = link else { return };
-        let (link, backward) = (&mut self.links[index], self.sites[site].is_backward());
-        let maker = &self.sites[link.site];
-        link.held |= maker.node.is_some()
-            && self.sites[site].node.is_some()
-            && maker.is_backward() != backward;
-        link.uses.push(Use { site, operand, weight, backward });
-        self.sites[site].ports.push((Port::Operand(operand), index));
-    }
-
-    fn write(
+    /// Adds a loop's body or a branch, between the nodes of what it takes and gives.
+    fn add_region(
         &mut self,
-        site: usize,
-        result: usize,
-        graph: &'g Graph,
-        value: Value,
-        scope: &mut Scope,
-    ) -> &mut Link<'g> {
-        let (index, ty) = (self.links.len(), graph.ty(value));
-        scope.links[value.index()] = Some(index);
-        self.sites[site].ports.push((Port::Result(result), index));
-        self.links.push(Link {
+        region: &'g Graph,
+        entries: &[NodeId],
+        exits: &[NodeId],
+        runs: f64,
+    ) -> Scope {
+        let scope = self.add_graph(region, entries, runs, 1.0);
+        for (&exit, &output) in exits.iter().zip(region.outputs()) {
+            self.add_consumer(scope.edges[output], exit, 0, runs);
+        }
+        scope
+    }
+
+    fn add_pass_through(&mut self, ty: &Type, constraint: Option<&Constraint>) -> NodeId {
+        self.nodes.push(Node {
+            rule: Rule::identity(&ty.shape, 1, 1),
+            op: None,
+            pins: constraint.map(|constraint| constraint.dims.clone()).unwrap_or_default(),
+            runs: 1.0,
+            is_output: false,
+            incident: Vec::new(),
+        })
+    }
+
+    /// Adds a consumer that needs a scalar on every device, so that a partial sum is all-reduced.
+    fn need_everywhere(&mut self, graph: &Graph, scalar: Value, runs: f64, scope: &Scope) {
+        let node = self.add_pass_through(graph.ty(scalar), None);
+        self.add_consumer(scope.edges[scalar], node, 0, runs);
+    }
+
+    fn add_edge(&mut self, ty: &'g Type, producer: NodeId, result: usize) -> EdgeId {
+        let edge = self.edges.push(Edge {
             ty,
-            site,
+            producer,
             result,
-            uses: Vec::new(),
+            consumers: Vec::new(),
             count: 1.0,
-            held: false,
+            long_lived: false,
             copy_of_input: false,
         });
-        &mut self.links[index]
+        self.nodes[producer].incident.push(Incidence { port: Port::Result(result), edge });
+        edge
     }
+
+    /// Lets `node` read a value. A free value has no edge, and costs nothing in any layout.
+    fn add_consumer(&mut self, edge: Option<EdgeId>, node: NodeId, operand: usize, runs: f64) {
+        let Some(edge) = edge else { return };
+        let producer = &self.nodes[self.edges[edge].producer];
+        let consumer = &self.nodes[node];
+        let backward = consumer.is_backward();
+        if producer.op.is_some() && consumer.op.is_some() && producer.is_backward() != backward {
+            self.edges[edge].long_lived = true;
+        }
+        self.edges[edge].consumers.push(Consumer { node, operand, runs, backward });
+        self.nodes[node].incident.push(Incidence { port: Port::Operand(operand), edge });
+    }
+}
+
+/// The values that need no layout of their own, such as masks and spread constants. A scalar that
+/// is computed from tensors may be a partial sum, so it has an edge, and only its broadcast is free.
+fn free_values(graph: &Graph) -> ValueTable<bool> {
+    let mut depths = ValueTable::new(graph, 0);
+    graph.made_from_scalars(Scalars::Broadcast, |op| {
+        let depth = op.operands.iter().map(|&operand| depths[operand] + 1).max().unwrap_or(0);
+        let is_free = is_cheap(&op.op) && depth < LONGEST_FREE_CHAIN;
+        if is_free {
+            depths[op.results[0]] = depth;
+        }
+        is_free
+    })
 }

@@ -3,11 +3,11 @@
 use meshloom_ir::{Builder, DType, Graph, Type, UnaryOp};
 use meshloom_mesh::{Axes, Device, Mesh};
 
-use super::cut::Cut;
 use super::fold::fold;
 use super::labelling::Labelling;
-use super::problem::Problem;
-use super::solve;
+use super::min_cut::{MinCut, Variable};
+use super::problem::{NodeId, Problem};
+use super::solve::solve;
 use crate::cost::Prices;
 use crate::{Freedom, Request};
 
@@ -34,16 +34,20 @@ impl Term {
         }
     }
 
-    fn add_to(&self, cut: &mut Cut) {
+    fn add_to(&self, cut: &mut MinCut) {
         match *self {
-            Self::Single { variable, if_false, if_true } => cut.charge(variable, if_false, if_true),
-            Self::Pair { is_true, is_false, cost } => cut.charge_pair(is_true, is_false, cost),
+            Self::Single { variable, if_false, if_true } => {
+                cut.charge(Variable::new(variable), if_false, if_true)
+            }
+            Self::Pair { is_true, is_false, cost } => {
+                cut.charge_pair(Variable::new(is_true), Variable::new(is_false), cost)
+            }
             Self::SavedIfAll { variables, saving } => {
-                let all = cut.all(&variables);
+                let all = cut.all(&variables.map(Variable::new));
                 cut.charge(all, 0.0, -saving);
             }
             Self::PaidIfAny { variables, cost } => {
-                let any = cut.any(&variables);
+                let any = cut.any(&variables.map(Variable::new));
                 cut.charge(any, 0.0, cost);
             }
         }
@@ -74,7 +78,10 @@ fn the_minimum_cut_is_the_cheapest_assignment_with_the_fewest_true_variables() {
     for case in 0..1000 {
         let count = 1 + case % 9;
         let terms: Vec<_> = (0..4 * count).map(|_| Term::random(&mut below, count)).collect();
-        let mut cut = Cut::new(count);
+        let mut cut = MinCut::default();
+        for _ in 0..count {
+            cut.add_variable();
+        }
         for term in &terms {
             term.add_to(&mut cut);
         }
@@ -85,7 +92,7 @@ fn the_minimum_cut_is_the_cheapest_assignment_with_the_fewest_true_variables() {
         let best = best.unwrap();
         let expected: Vec<_> = (0..count).map(|variable| best >> variable & 1 == 1).collect();
         assert_eq!(
-            found.as_ref().map(|found| &found[..count]),
+            found.as_ref().map(|found| &found.raw[..count]),
             (best != 0).then_some(&expected[..]),
             "case {case}"
         );
@@ -123,21 +130,25 @@ fn a_folded_solution_costs_what_the_unfolded_one_does() {
             input.dims[dim] = Some(mesh.axis(axis).into());
         }
         let (problem, _) = Problem::new(&graph, &request);
-        let (folded, classes) = fold(&problem);
-        assert!(folded.sites.len() * 10 < problem.sites.len(), "the blocks should share sites");
+        let folded = fold(&problem);
+        assert!(
+            folded.problem.nodes.len() * 10 < problem.nodes.len(),
+            "the blocks should share nodes"
+        );
 
         // Both solutions are priced alike, on the unfolded problem.
         let seconds = |strategies: Vec<_>| {
             let mut labelling = Labelling::new(&problem, Prices::real(&request.target), 0.0);
-            for (site, strategy) in strategies.into_iter().enumerate() {
-                assert!(labelling.permits(site, &strategy), "site {site} breaks its constraint");
-                labelling.labels[site] = labelling.label(site, strategy);
+            for (node, strategy) in (0..).map(NodeId::new).zip(strategies) {
+                assert!(labelling.permits(node, &strategy), "node {node:?} breaks its constraint");
+                labelling.labels[node] = labelling.label(node, strategy);
             }
             labelling.score().seconds
         };
-        let shared = solve(&folded, &request).into_strategies();
-        let found = seconds(classes.iter().map(|&class| shared[class].clone()).collect());
-        let expected = seconds(solve(&problem, &request).into_strategies());
+        let shared = solve(&folded.problem, &request).into_strategies();
+        let found =
+            seconds(folded.representatives.iter().map(|&node| shared[node].clone()).collect());
+        let expected = seconds(solve(&problem, &request).into_strategies().raw);
         assert!((found / expected - 1.0).abs() < 1e-3, "{freedom:?}: {found} against {expected}");
     }
 }

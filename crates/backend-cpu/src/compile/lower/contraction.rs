@@ -1,12 +1,13 @@
 //! Contractions and convolutions as batches of matrix products.
 
-use meshloom_ir::{DType, Direction, DotDims, Graph, Op, Scalar, Type, Value, WindowDim};
+use meshloom_ir::{DotDims, Scalar, Type, WindowDim};
 
 use super::Lowering;
 use crate::plan::Kernel;
 use crate::view::{Dims, View};
 
 impl Lowering<'_> {
+    /// With a `limit`, an `i32` scalar, the sum stops at that index of its one dimension.
     pub(super) fn dot(
         &mut self,
         a: &View,
@@ -20,7 +21,8 @@ impl Lowering<'_> {
         contract
             .sort_by_key(|&(left, right)| std::cmp::Reverse(a.strides[left].min(b.strides[right])));
         let (a_inner, b_inner): (Vec<_>, Vec<_>) = contract.into_iter().unzip();
-        let (rows, cols) = (dims.free_lhs(a.rank()), dims.free_rhs(b.rank()));
+        let rows = dims.free_lhs(a.rank());
+        let cols = dims.free_rhs(b.rank());
         let a = self.matrices(a, [&a_batch, &rows, &a_inner]);
         let b = self.matrices(b, [&b_batch, &b_inner, &cols]);
 
@@ -42,15 +44,6 @@ impl Lowering<'_> {
         }
     }
 
-    /// If both operands are zeroed from the same index of their one contracted dimension, as the
-    /// padding of uneven shards is: the operands without their masks, and that index.
-    pub(super) fn unmasked(&self, operands: &[Value], dims: &DotDims) -> Option<[View; 3]> {
-        let &[(left, right)] = &dims.contract[..] else { return None };
-        let (a, limit) = masked_from(self.graph, operands[0], left)?;
-        let (b, other) = masked_from(self.graph, operands[1], right)?;
-        (limit == other).then(|| [a, b, limit].map(|value| self.view(value)))
-    }
-
     /// Multiplies the kernel with a view of every window of `x`.
     pub(super) fn conv(
         &mut self,
@@ -60,7 +53,8 @@ impl Lowering<'_> {
         ty: &Type,
     ) -> Option<View> {
         let spatial = window.len();
-        let (group, channel) = (spatial + 1, spatial + 2);
+        let group = spatial + 1;
+        let channel = spatial + 2;
         let patches = self.windows(x, 1, window, Scalar::Int(0))?;
         // [N, S'.., G, K.., C], so that a patch's elements are in the kernel's order.
         let order: Vec<_> =
@@ -96,27 +90,6 @@ impl Lowering<'_> {
         let matrices = self.reshaped(&ordered, &shape);
         if flip { flipped(&matrices) } else { matrices }
     }
-}
-
-/// Reads `value` as `select(index along dim < limit, x, 0)`, and gives `x` and the scalar `limit`.
-fn masked_from(graph: &Graph, value: Value, mut dim: usize) -> Option<(Value, Value)> {
-    let select = graph.producer(value).filter(|node| node.op == Op::Select)?;
-    let mut test = graph.producer(select.operands[0])?;
-    if let Op::Broadcast { dims, shape } = &test.op {
-        let inner = dims
-            .iter()
-            .position(|&to| to == dim)
-            .filter(|&at| graph.shape(test.operands[0])[at] == shape[dim])?;
-        (dim, test) = (inner, graph.producer(test.operands[0])?);
-    }
-    let (Op::Compare(Direction::Lt), &[index, limit]) = (&test.op, &test.operands[..]) else {
-        return None;
-    };
-    let counts = matches!(&graph.producer(index)?.op, Op::Iota { dim: along, ty } if *along == dim && ty.dtype == DType::I32);
-    let limit =
-        graph.producer(limit).filter(|node| matches!(node.op, Op::Broadcast { .. }))?.operands[0];
-    let zeroes = graph.splat(select.operands[2])?.float() == 0.0;
-    (counts && zeroes && graph.shape(limit).is_empty()).then_some((select.operands[1], limit))
 }
 
 /// The view with its last two dimensions exchanged.

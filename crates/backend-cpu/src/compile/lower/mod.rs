@@ -126,12 +126,10 @@ impl Lowering<'_> {
             op if op.is_elementwise() => self.pointwise(op, x, ty),
             Op::Reduce { dims, reducer } => self.reduce(&x[0], dims, *reducer, ty),
             Op::ReduceWindow { window, reducer } => self.reduce_window(&x[0], window, *reducer, ty),
-            Op::Dot { dims, .. } if is_f32 => {
+            Op::Dot { dims, .. } | Op::Composite(Composite::PaddedDot { dims, .. }) if is_f32 => {
                 let out = self.fresh_for(ty, self.transposes[node.results[0].index()]);
-                match self.unmasked(&node.operands, dims) {
-                    Some([a, b, limit]) => self.dot(&a, &b, dims, Some(limit), &out),
-                    None => self.dot(&x[0], &x[1], dims, None, &out),
-                }
+                // Only a padded product has a third operand.
+                self.dot(&x[0], &x[1], dims, x.get(2).cloned(), &out);
                 Some(out)
             }
             Op::Conv { window, .. } if is_f32 => self.conv(&x[0], &x[1], window, ty),
@@ -232,6 +230,9 @@ impl Lowering<'_> {
 
 /// Whether an op with a definition has a kernel or a routine here. Any other is expanded.
 pub(super) fn claims(op: &Op, operands: &[Type]) -> bool {
+    if let Op::Composite(Composite::PaddedDot { dtype, .. }) = op {
+        return *dtype == DType::F32 && operands[0].dtype == DType::F32;
+    }
     let has_code = op.is_elementwise() || kernel_for(op).is_some();
     has_code && operands.iter().all(|ty| ty.dtype != DType::F64)
 }

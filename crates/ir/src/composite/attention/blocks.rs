@@ -74,7 +74,9 @@ pub(super) fn backward(
         let centred = by_row(b, Sub, d_weights, delta);
         let d_scores = b.mul(weights, centred);
         let mut d_scores = b.mask(scores.visible, d_scores, 0);
-        if let Some(bias) = x.bias.filter(|_| gradient.of_bias) {
+        if gradient.of_bias
+            && let Some(bias) = x.bias
+        {
             d_biases.push(sum_to_bias(b, d_scores, bias));
         }
         if let Some(tanh) = scores.tanh {
@@ -93,7 +95,9 @@ pub(super) fn backward(
     for total in [d_key, d_value] {
         results.push(b.move_dim(total.expect("there is at least one block"), 2, 1));
     }
-    if let Some(bias) = x.bias.filter(|_| gradient.of_bias) {
+    if gradient.of_bias
+        && let Some(bias) = x.bias
+    {
         // A bias that all queries share has one row from each block, and those add up.
         let rows = b.concat(&d_biases, 2);
         let rows = sum_to_bias(b, rows, bias);

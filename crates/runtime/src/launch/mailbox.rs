@@ -10,12 +10,17 @@ use meshloom_mesh::Device;
 
 use crate::{Error, Result};
 
-/// A message's number, and the position of the devices between which it goes.
-type Label = (usize, usize);
+/// What a send and its receive have in common.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Label {
+    pub(super) message: usize,
+    /// The position of both devices in their ranks' meshes.
+    pub(super) position: usize,
+}
 
 /// Within a process a send only leaves a handle here, and the receiver moves the data when it needs
 /// it. So the backend needs no buffering, and no sender waits.
-pub(super) struct Post<'a> {
+pub(super) struct Mailbox<'a> {
     client: &'a dyn Client,
     state: Mutex<State>,
     changed: Condvar,
@@ -28,7 +33,7 @@ struct State {
     failure: Option<Error>,
 }
 
-impl<'a> Post<'a> {
+impl<'a> Mailbox<'a> {
     pub(super) fn new(client: &'a dyn Client) -> Self {
         Self { client, state: Mutex::default(), changed: Condvar::new() }
     }
@@ -98,6 +103,7 @@ impl<'a> Post<'a> {
     }
 }
 
-fn tag((message, position): Label) -> u64 {
+/// A position takes at most 16 bits, since that is the limit on the size of a mesh.
+fn tag(Label { message, position }: Label) -> u64 {
     (message as u64) << 24 | position as u64
 }
