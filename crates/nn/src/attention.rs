@@ -1,7 +1,7 @@
 //! Causal attention, its cache, and rotary positions.
 
 use meshloom_ir::{DType, Literal, Type};
-use meshloom_tensor::{Attention, Tensor, Tree};
+use meshloom_tensor::{Attention, OpName, Tensor, Tree};
 
 use crate::Pass;
 
@@ -89,8 +89,10 @@ impl Rotary {
     /// Rotates `[batch, tokens, heads, size]`.
     #[track_caller]
     pub fn apply(&self, x: &Tensor) -> Tensor {
+        let _name = OpName::enter("Rotary::apply", &[x, &self.cos]);
         let size = x.dim(-1);
-        let (low, high) = (x.slice(-1, 0..size / 2), x.slice(-1, size / 2..size));
+        let low = x.slice(-1, 0..size / 2);
+        let high = x.slice(-1, size / 2..size);
         Tensor::concat(
             &[&low * &self.cos - &high * &self.sin, high * &self.cos + low * &self.sin],
             -1,

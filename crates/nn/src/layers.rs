@@ -1,6 +1,6 @@
 //! Layers with weights, and activations.
 
-use meshloom_tensor::{Convolution, Rng, Tensor, Tree};
+use meshloom_tensor::{Convolution, OpName, Rng, Tensor, Tree};
 
 /// `x Wᵀ + b` over the last dimension, as one contraction that keeps the others' shardings.
 #[derive(Clone, Debug, Tree)]
@@ -42,12 +42,10 @@ impl Linear {
     /// Maps `[.., inputs]` to `[.., outputs]`.
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Tensor {
-        let product =
-            x.contract(-1, &self.weight.cast(x.dtype()), if self.inputs_first { 0 } else { 1 });
-        match &self.bias {
-            Some(bias) => product + bias.cast(x.dtype()),
-            None => product,
-        }
+        let _name = enter("Linear::forward", x, self);
+        let input_dim = if self.inputs_first { 0 } else { 1 };
+        let product = x.contract(-1, &self.weight.cast(x.dtype()), input_dim);
+        add_bias(product, self.bias.as_ref())
     }
 }
 
@@ -65,12 +63,18 @@ impl Embedding {
     /// A table of normal values with the given standard deviation.
     #[track_caller]
     pub fn new(rng: &mut Rng, rows: usize, width: usize, deviation: f64) -> Self {
-        Self { weight: rng.normal([rows, width], deviation), padding_row: None }
+        Self::from_weights(rng.normal([rows, width], deviation))
+    }
+
+    /// The table `weight`, which is `[rows, width]`.
+    pub fn from_weights(weight: Tensor) -> Self {
+        Self { weight, padding_row: None }
     }
 
     /// The row of each id; see [`Tensor::embedding`].
     #[track_caller]
     pub fn forward(&self, ids: &Tensor) -> Tensor {
+        let _name = enter("Embedding::forward", ids, self);
         let rows = self.weight.embedding(ids);
         match self.padding_row {
             Some(padding) => ids.eq(padding).unsqueeze(-1).select(rows.stop_gradient(), rows),
@@ -81,16 +85,19 @@ impl Embedding {
     /// The product of `x` with every row: the table as a tied output layer.
     #[track_caller]
     pub fn attend(&self, x: &Tensor) -> Tensor {
+        let _name = enter("Embedding::attend", x, self);
         x.contract(-1, &self.weight.cast(x.dtype()), 1)
     }
 }
 
-/// A convolution without a bias, over `[batch, spatial.., channels]`.
+/// A convolution over `[batch, spatial.., channels]`.
 #[derive(Clone, Debug, Tree)]
 #[non_exhaustive]
 pub struct Conv {
     /// `[outputs, inputs / groups, window..]`.
     pub weight: Tensor,
+    /// `[outputs]`.
+    pub bias: Option<Tensor>,
     /// How the window moves.
     #[tree(plain)]
     pub settings: Convolution,
@@ -98,7 +105,7 @@ pub struct Conv {
 
 impl Conv {
     /// A square window of `size`, padded so that only the stride shrinks the image, with He's
-    /// initialisation.
+    /// initialisation and no bias.
     #[track_caller]
     pub fn square(
         rng: &mut Rng,
@@ -109,13 +116,43 @@ impl Conv {
     ) -> Self {
         let deviation = (2.0 / (outputs * size * size) as f64).sqrt();
         let settings = Convolution::new(stride, size as u32 / 2);
-        Self { weight: rng.normal([outputs, inputs, size, size], deviation), settings }
+        Self::from_weights(rng.normal([outputs, inputs, size, size], deviation), None, settings)
+    }
+
+    /// A layer whose weight is `[outputs, inputs / groups, window..]`, as PyTorch stores it.
+    pub fn from_weights(weight: Tensor, bias: Option<Tensor>, settings: Convolution) -> Self {
+        Self { weight, bias, settings }
+    }
+
+    /// The same layer with a bias that starts at zero.
+    #[must_use]
+    #[track_caller]
+    pub fn with_bias(self) -> Self {
+        let bias = Tensor::full(self.weight.dtype(), [self.weight.dim(0)], 0);
+        Self { bias: Some(bias), ..self }
     }
 
     /// Convolves `x`.
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Tensor {
-        x.conv(&self.weight.cast(x.dtype()), self.settings)
+        let _name = enter("Conv::forward", x, self);
+        let product = x.conv(&self.weight.cast(x.dtype()), self.settings);
+        add_bias(product, self.bias.as_ref())
+    }
+}
+
+/// Has errors name the method of `layer` that the user called, with its input and its weights.
+pub(crate) fn enter(method: &'static str, input: &Tensor, layer: &impl Tree) -> OpName {
+    let mut operands = vec![input];
+    layer.visit(&mut operands);
+    OpName::enter(method, &operands)
+}
+
+#[track_caller]
+fn add_bias(product: Tensor, bias: Option<&Tensor>) -> Tensor {
+    match bias {
+        Some(bias) => &product + bias.cast(product.dtype()),
+        None => product,
     }
 }
 

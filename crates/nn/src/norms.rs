@@ -2,6 +2,8 @@
 
 use meshloom_tensor::{Tensor, Tree};
 
+use crate::layers::enter;
+
 /// [`Tensor::layer_norm`] with a learned scale and shift.
 #[derive(Clone, Debug, Tree)]
 pub struct LayerNorm {
@@ -15,12 +17,18 @@ pub struct LayerNorm {
 impl LayerNorm {
     /// A layer that starts with scale 1 and shift 0.
     pub fn new(width: usize, epsilon: f64) -> Self {
-        Self { weight: Tensor::ones([width]), bias: Tensor::zeros([width]), epsilon }
+        Self::from_weights(Tensor::ones([width]), Tensor::zeros([width]), epsilon)
+    }
+
+    /// A layer with the scale `weight` and the shift `bias`, both `[width]`.
+    pub fn from_weights(weight: Tensor, bias: Tensor, epsilon: f64) -> Self {
+        Self { weight, bias, epsilon }
     }
 
     /// Normalises each row.
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Tensor {
+        let _name = enter("LayerNorm::forward", x, self);
         x.layer_norm(&self.weight.cast(x.dtype()), &self.bias.cast(x.dtype()), self.epsilon)
     }
 }
@@ -36,12 +44,18 @@ pub struct RmsNorm {
 impl RmsNorm {
     /// A layer that starts with scale 1.
     pub fn new(width: usize, epsilon: f64) -> Self {
-        Self { weight: Tensor::ones([width]), epsilon }
+        Self::from_weights(Tensor::ones([width]), epsilon)
+    }
+
+    /// A layer with the scale `weight`, which is `[width]`.
+    pub fn from_weights(weight: Tensor, epsilon: f64) -> Self {
+        Self { weight, epsilon }
     }
 
     /// Normalises each row.
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Tensor {
+        let _name = enter("RmsNorm::forward", x, self);
         x.rms_norm(&self.weight.cast(x.dtype()), self.epsilon)
     }
 }
@@ -62,19 +76,30 @@ pub struct BatchNorm {
     pub running_var: Tensor,
 }
 
+/// Added to the variance, so that a constant channel is not divided by zero.
 const EPSILON: f64 = 1e-5;
+
+/// The share of each batch in the running statistics.
 const MOMENTUM: f64 = 0.1;
 
 impl BatchNorm {
     /// A layer that starts as the identity.
     pub fn new(channels: usize) -> Self {
-        let (ones, zeros) = (|| Tensor::ones([channels]), || Tensor::zeros([channels]));
-        Self { weight: ones(), bias: zeros(), running_mean: zeros(), running_var: ones() }
+        Self::from_weights(Tensor::ones([channels]), Tensor::zeros([channels]))
+    }
+
+    /// A layer with the scale `weight` and the shift `bias`, both `[channels]`. Its running mean
+    /// is 0 and its running variance 1, until you set those fields.
+    pub fn from_weights(weight: Tensor, bias: Tensor) -> Self {
+        let running_mean = Tensor::full(weight.dtype(), weight.shape(), 0);
+        let running_var = Tensor::full(weight.dtype(), weight.shape(), 1);
+        Self { weight, bias, running_mean, running_var }
     }
 
     /// Normalises by the running statistics.
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Tensor {
+        let _name = enter("BatchNorm::forward", x, self);
         let centred = x.cast(self.weight.dtype()) - self.running_mean.stop_gradient();
         self.scaled(&centred, &self.running_var.stop_gradient()).cast(x.dtype())
     }
@@ -82,7 +107,9 @@ impl BatchNorm {
     /// Normalises by the batch's statistics, and also gives the next running mean and variance.
     #[track_caller]
     pub fn forward_training(&self, x: &Tensor) -> (Tensor, [Tensor; 2]) {
-        let (wide, rows) = (x.cast(self.weight.dtype()), 0..x.rank().saturating_sub(1));
+        let _name = enter("BatchNorm::forward_training", x, self);
+        let wide = x.cast(self.weight.dtype());
+        let rows = 0..x.rank().saturating_sub(1);
         let count = x.shape()[rows.clone()].iter().product::<usize>() as f64;
         let mean = wide.mean(rows.clone());
         let centred = wide - &mean;

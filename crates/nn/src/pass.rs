@@ -1,7 +1,7 @@
 //! What differs between a model's passes: precision, dropout and the key/value cache.
 
 use meshloom_ir::DType;
-use meshloom_tensor::{Key, Tensor};
+use meshloom_tensor::{Key, OpName, Tensor};
 
 use crate::KvCache;
 
@@ -11,6 +11,7 @@ pub fn dropout(x: &Tensor, rate: f64, key: &Key) -> Tensor {
     if !(0.0..1.0).contains(&rate) {
         return Tensor::invalid(format!("a dropout rate of {rate} is not from 0 to below 1"));
     }
+    let _name = OpName::enter("dropout", &[x]);
     key.uniform(x.shape()).ge(rate).select(x * (1.0 - rate).recip(), 0)
 }
 

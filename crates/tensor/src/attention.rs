@@ -7,7 +7,7 @@ use meshloom_ir::{
 
 use crate::ops::{as_index, stretch};
 use crate::tensor::Checked;
-use crate::{Key, Tensor};
+use crate::{Key, OpName, Tensor};
 
 /// Scaled dot-product attention: its settings, and then [`apply`](Self::apply).
 ///
@@ -156,6 +156,7 @@ impl Attention {
         ];
         let mut operands = vec![queries, keys, values];
         operands.extend(settings.into_iter().flatten());
+        let _name = OpName::enter("attention", &operands);
         // The queries' seeds and the keys' must be independent.
         let seed_keys =
             self.dropout.as_ref().map(|dropout| [0, 1].map(|side| dropout.key.fold_in(side)));

@@ -6,7 +6,7 @@ use meshloom_ir::{DType, Element, Literal, Op, Scalar, Shape, Type};
 use meshloom_runtime::{DataSource, Region};
 
 use crate::tensor::{Mark, State};
-use crate::{Tensor, trace};
+use crate::{OpName, Tensor, trace};
 
 /// Constructors.
 impl Tensor {
@@ -48,10 +48,12 @@ impl Tensor {
         }
         let element = Literal::scalar(dtype, value);
         Self::deferred(ty, move |_: &Region, out: &mut [u8]| {
-            match element.bytes() {
-                bytes if bytes.iter().all(|&byte| byte == 0) => out.fill(0),
-                bytes => {
-                    out.chunks_exact_mut(bytes.len()).for_each(|slot| slot.copy_from_slice(bytes))
+            let bytes = element.bytes();
+            if bytes.iter().all(|&byte| byte == 0) {
+                out.fill(0);
+            } else {
+                for slot in out.chunks_exact_mut(bytes.len()) {
+                    slot.copy_from_slice(bytes);
                 }
             }
             Ok(())
@@ -61,12 +63,14 @@ impl Tensor {
     /// Zeros in `f32`.
     #[track_caller]
     pub fn zeros(shape: impl Into<Shape>) -> Self {
+        let _name = OpName::enter("zeros", &[]);
         Self::full(DType::F32, shape, 0)
     }
 
     /// Ones in `f32`.
     #[track_caller]
     pub fn ones(shape: impl Into<Shape>) -> Self {
+        let _name = OpName::enter("ones", &[]);
         Self::full(DType::F32, shape, 1)
     }
 
@@ -74,11 +78,13 @@ impl Tensor {
     #[must_use]
     #[track_caller]
     pub fn zeros_like(&self) -> Self {
+        if self.intact().is_err() {
+            return self.clone();
+        }
         let zeros = Self::full(self.dtype(), self.shape(), 0);
-        match (self.intact(), self.placement()) {
-            (Err(_), _) => self.clone(),
-            (_, Some(placement)) => zeros.reshard(&placement),
-            (_, None) => zeros,
+        match self.placement() {
+            Some(placement) => zeros.reshard(&placement),
+            None => zeros,
         }
     }
 
@@ -95,6 +101,7 @@ impl Tensor {
     /// `0, 1, ..., count - 1` in `i32`.
     #[track_caller]
     pub fn arange(count: usize) -> Self {
+        let _name = OpName::enter("arange", &[]);
         Self::iota(DType::I32, [count], 0)
     }
 

@@ -80,46 +80,51 @@ impl Peers {
     /// The sum of the group's tensors.
     #[track_caller]
     pub fn sum(&self, x: &Tensor, axes: &str) -> Tensor {
-        self.exchange(x, axes, Ok(Collective::AllReduce(Reducer::Sum)))
+        self.exchange("sum", x, axes, Ok(Collective::AllReduce(Reducer::Sum)))
     }
 
     /// The largest of the group's tensors, element by element.
     #[track_caller]
     pub fn max(&self, x: &Tensor, axes: &str) -> Tensor {
-        self.exchange(x, axes, Ok(Collective::AllReduce(Reducer::Max)))
+        self.exchange("max", x, axes, Ok(Collective::AllReduce(Reducer::Max)))
     }
 
     /// The group's tensors, joined along `dim`.
     #[track_caller]
     pub fn all_gather(&self, x: &Tensor, axes: &str, dim: impl Dim) -> Tensor {
-        self.exchange(x, axes, dim.resolve(x.rank()).map(Collective::AllGather))
+        self.exchange("all_gather", x, axes, dim.resolve(x.rank()).map(Collective::AllGather))
     }
 
     /// This device's part, along `dim`, of the sum of the group's tensors.
     #[track_caller]
     pub fn reduce_scatter(&self, x: &Tensor, axes: &str, dim: impl Dim) -> Tensor {
-        self.exchange(x, axes, dim.resolve(x.rank()).map(Collective::ReduceScatter))
+        self.exchange(
+            "reduce_scatter",
+            x,
+            axes,
+            dim.resolve(x.rank()).map(Collective::ReduceScatter),
+        )
     }
 
     /// Sends one part along `split` to each device, and joins the received parts along `concat`.
     #[track_caller]
     pub fn all_to_all(&self, x: &Tensor, axes: &str, split: impl Dim, concat: impl Dim) -> Tensor {
         let kind = |split| Ok(Collective::AllToAll { split, concat: concat.resolve(x.rank())? });
-        self.exchange(x, axes, split.resolve(x.rank()).and_then(kind))
+        self.exchange("all_to_all", x, axes, split.resolve(x.rank()).and_then(kind))
     }
 
     /// Sends tensors along the pairs `(from, to)`. A device that is sent nothing gets zeros.
     #[track_caller]
     pub fn permute(&self, x: &Tensor, axes: &str, pairs: &[(usize, usize)]) -> Tensor {
-        self.exchange(x, axes, Ok(Collective::Permute(pairs.into())))
+        self.exchange("permute", x, axes, Ok(Collective::Permute(pairs.into())))
     }
 
     #[track_caller]
-    fn exchange(&self, x: &Tensor, axes: &str, kind: Checked<Collective>) -> Tensor {
+    fn exchange(&self, name: &str, x: &Tensor, axes: &str, kind: Checked<Collective>) -> Tensor {
         let build = |b: &mut Builder, x: &[Value]| {
             Ok(b.op(Op::Collective { axes: self.axes(axes)?, kind: kind? }, x))
         };
-        Tensor::apply("a collective", &[x], build)
+        Tensor::apply(name, &[x], build)
     }
 
     fn axes(&self, names: &str) -> Checked<Axes> {

@@ -35,6 +35,7 @@ impl Rng {
             return key.normal(shape) * deviation;
         }
         Self::from_bits(self.next_seed(), shape, move |bits| {
+            // The Box-Muller transform, of a uniform number from each half of the bits.
             let radius = (-2.0 * (1.0 - unit(bits)).ln()).sqrt();
             radius * (std::f32::consts::TAU * unit(bits << 32)).cos() * deviation as f32
         })
@@ -85,9 +86,8 @@ impl Rng {
         let whole: Vec<_> = ty.shape.iter().map(|&size| 0..size).collect();
         Tensor::deferred(ty, move |region: &Region, out: &mut [u8]| {
             let Ok(()) = for_each_run(&whole, region, region, |first, at, length| {
-                for (slot, index) in
-                    out.as_chunks_mut().0[at..at + length].iter_mut().zip(first as u64..)
-                {
+                let slots = &mut out.as_chunks_mut().0[at..at + length];
+                for (slot, index) in slots.iter_mut().zip(first as u64..) {
                     *slot = value(splitmix::output(seed, index)).to_le_bytes();
                 }
                 Ok::<_, Infallible>(())
@@ -97,6 +97,7 @@ impl Rng {
     }
 }
 
+/// A number from 0 to below 1, from the top 24 bits, which is all that an `f32` holds.
 fn unit(bits: u64) -> f32 {
     (bits >> 40) as f32 / (1 << 24) as f32
 }
@@ -122,6 +123,7 @@ impl Key {
     #[must_use]
     #[track_caller]
     pub fn split(&mut self) -> Self {
+        // Two indices that a caller's own `fold_in`, which counts from 0, will not reach.
         let drawn = self.per_iteration().fold_in(u32::MAX);
         *self = self.fold_in(u32::MAX - 1);
         drawn
@@ -236,22 +238,20 @@ pub(crate) fn bits(b: &mut Builder, key: &[Value], shape: &[usize]) -> Checked {
     if shape.iter().skip(1).product::<usize>() > 1 << 32 {
         return Err("a row of random numbers has at most 2^32 elements".into());
     }
-    let mut counters = [b.full(ty.clone(), 0); 2];
-    for dim in 0..shape.len() {
-        let (index, counter) =
-            (b.op(Op::Iota { ty: ty.clone(), dim }, &[]), &mut counters[dim.min(1)]);
-        *counter = if dim < 2 {
-            index
-        } else {
-            let scaled = b.with_scalar(BinaryOp::Mul, *counter, shape[dim]);
-            b.add(scaled, index)
-        };
+    let zeros = b.full(ty.clone(), 0);
+    let mut row = zeros;
+    let mut column = zeros;
+    for (dim, &size) in shape.iter().enumerate() {
+        let index = b.op(Op::Iota { ty: ty.clone(), dim }, &[]);
+        match dim {
+            0 => row = index,
+            1 => column = index,
+            _ => {
+                let scaled = b.with_scalar(BinaryOp::Mul, column, size);
+                column = b.add(scaled, index);
+            }
+        }
     }
-    let operands = [
-        b.broadcast(key[0], shape, &[]),
-        b.broadcast(key[1], shape, &[]),
-        counters[0],
-        counters[1],
-    ];
+    let operands = [b.broadcast(key[0], shape, &[]), b.broadcast(key[1], shape, &[]), row, column];
     Ok(b.op(Op::Composite(Composite::Threefry), &operands))
 }

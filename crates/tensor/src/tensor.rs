@@ -10,7 +10,7 @@ use meshloom_runtime::{Array, DataSource, Runtime};
 use meshloom_sharding::Placement;
 use smallvec::SmallVec;
 
-use crate::{Error, Result, Role, evaluate, role, trace};
+use crate::{Error, Result, Role, evaluate, op_name, role, trace};
 
 /// A cheap handle to an immutable tensor, which is computed when it is needed.
 ///
@@ -214,9 +214,7 @@ impl Tensor {
         let graph =
             build(&mut b, &inputs).and_then(|results| b.finish(results).map_err(problem_of));
         let graph = graph.map_err(|problem| {
-            let types: Vec<_> =
-                operands.iter().take(8).map(|operand| operand.ty().to_string()).collect();
-            let problem = format!("{name} of ({}): {problem}", types.join(", "));
+            let problem = format!("{}: {problem}", op_name::describe(name, operands));
             Error::Invalid { place: origin.source.clone(), problem }
         })?;
         let roles = role::of_results(&graph, operands);

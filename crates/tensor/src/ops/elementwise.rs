@@ -4,8 +4,8 @@ use std::ops;
 
 use meshloom_ir::{BinaryOp, DType, Direction, Op, Scalar, UnaryOp};
 
-use super::broadcast_together;
-use crate::Tensor;
+use super::{broadcast_together, stretch};
+use crate::{OpName, Tensor};
 
 /// A tensor, or a number that takes the other operand's element type.
 ///
@@ -34,8 +34,10 @@ macro_rules! numbers {
             fn into_tensor(self, dtype: DType) -> Tensor {
                 Tensor::apply("a number", &[], |b, _| {
                     let number = Scalar::from(self);
-                    let fits = dtype.is_float() || number.convert(dtype).float() == number.float();
-                    fits.then(|| b.scalar(dtype, number)).ok_or_else(|| format!("{dtype} cannot hold {number}"))
+                    if !dtype.is_float() && number.convert(dtype).float() != number.float() {
+                        return Err(format!("{dtype} cannot hold {number}"));
+                    }
+                    Ok(b.scalar(dtype, number))
                 })
             }
         }
@@ -50,7 +52,7 @@ macro_rules! unary {
         #[must_use]
         #[track_caller]
         pub fn $name(&self) -> Self {
-            self.unary(UnaryOp::$op)
+            self.map_elements(stringify!($name), UnaryOp::$op)
         }
     )*};
 }
@@ -104,13 +106,14 @@ impl Tensor {
     #[must_use]
     #[track_caller]
     pub fn unary(&self, op: UnaryOp) -> Self {
-        Self::apply("an elementwise op", &[self], |b, x| Ok(b.unary(op, x[0])))
+        self.map_elements("unary", op)
     }
 
     /// Each element times itself.
     #[must_use]
     #[track_caller]
     pub fn square(&self) -> Self {
+        let _name = OpName::enter("square", &[self]);
         self * self
     }
 
@@ -118,6 +121,7 @@ impl Tensor {
     #[must_use]
     #[track_caller]
     pub fn relu(&self) -> Self {
+        let _name = OpName::enter("relu", &[self]);
         self.le(0).select(0.into_tensor(self.dtype()), self)
     }
 
@@ -125,6 +129,9 @@ impl Tensor {
     #[must_use]
     #[track_caller]
     pub fn clamp(&self, low: impl Operand, high: impl Operand) -> Self {
+        let low = self.operand("clamp", low);
+        let high = self.operand("clamp", high);
+        let _name = OpName::enter("clamp", &[self, &low, &high]);
         self.maximum(low).minimum(high)
     }
 
@@ -132,10 +139,25 @@ impl Tensor {
     #[must_use]
     #[track_caller]
     pub fn select(&self, yes: impl std::borrow::Borrow<Self>, no: impl Operand) -> Self {
-        let no = no.into_tensor(yes.borrow().dtype());
+        let no = yes.borrow().operand("select", no);
         Self::apply("select", &[self, yes.borrow(), &no], |b, x| {
             let x = broadcast_together(b, x)?;
             Ok(b.op(Op::Select, &x))
+        })
+    }
+
+    /// This tensor with `value` wherever the bools `mask` hold. Both broadcast to its shape.
+    #[must_use]
+    #[track_caller]
+    pub fn masked_fill(&self, mask: &Self, value: impl Operand) -> Self {
+        let value = self.operand("masked_fill", value);
+        Self::apply("masked_fill", &[self, mask, &value], |b, x| {
+            if mask.dtype() != DType::Bool {
+                return Err("the mask must hold bools".into());
+            }
+            let mask = stretch(b, x[1], self.shape())?;
+            let value = stretch(b, x[2], self.shape())?;
+            Ok(b.op(Op::Select, &[mask, value, x[0]]))
         })
     }
 
@@ -171,18 +193,33 @@ impl Tensor {
     }
 
     #[track_caller]
-    fn pairwise(&self, name: &str, op: Op, other: impl Operand) -> Self {
-        Self::apply(name, &[self, &other.into_tensor(self.dtype())], |b, x| {
+    fn map_elements(&self, name: &str, op: UnaryOp) -> Self {
+        Self::apply(name, &[self], |b, x| Ok(b.unary(op, x[0])))
+    }
+
+    /// `other` as a tensor that goes with this one in the op `name`.
+    #[track_caller]
+    fn operand(&self, name: &'static str, other: impl Operand) -> Self {
+        let _name = OpName::enter(name, &[self]);
+        other.into_tensor(self.dtype())
+    }
+
+    #[track_caller]
+    fn pairwise(&self, name: &'static str, op: Op, other: impl Operand) -> Self {
+        Self::apply(name, &[self, &self.operand(name, other)], |b, x| {
             let x = broadcast_together(b, x)?;
             Ok(b.op(op, &x))
         })
     }
 }
 
+// A number on the left is an `f64` or an `i32`. With a second type of either kind, the compiler could
+// no longer tell the type of `1.0 - x` in time for a method call on it.
 macro_rules! operators {
     ($($trait:ident $method:ident $op:ident),*) => {$(
         operators!(@tensor $trait $method $op: Tensor, &Tensor);
-        operators!(@number $trait $method $op: Tensor, &Tensor);
+        operators!(@number f64, $trait $method: Tensor, &Tensor);
+        operators!(@number i32, $trait $method: Tensor, &Tensor);
     )*};
     (@tensor $trait:ident $method:ident $op:ident: $($tensor:ty),*) => {$(
         impl<R: Operand> ops::$trait<R> for $tensor {
@@ -194,13 +231,13 @@ macro_rules! operators {
             }
         }
     )*};
-    (@number $trait:ident $method:ident $op:ident: $($tensor:ty),*) => {$(
-        impl ops::$trait<$tensor> for f64 {
+    (@number $number:ty, $trait:ident $method:ident: $($tensor:ty),*) => {$(
+        impl ops::$trait<$tensor> for $number {
             type Output = Tensor;
 
             #[track_caller]
             fn $method(self, other: $tensor) -> Tensor {
-                ops::$trait::$method(self.into_tensor(other.dtype()), other)
+                ops::$trait::$method(other.operand(stringify!($method), self), other)
             }
         }
     )*};
@@ -219,7 +256,7 @@ macro_rules! prefix {
 
             #[track_caller]
             fn $method(self) -> Tensor {
-                self.unary(UnaryOp::$trait)
+                self.map_elements(stringify!($method), UnaryOp::$trait)
             }
         }
     )*};

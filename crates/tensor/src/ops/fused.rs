@@ -58,11 +58,16 @@ impl Tensor {
     pub fn cross_entropy(&self, targets: &Self) -> Self {
         Self::apply("cross_entropy", &[self, targets], |b, x| {
             let classes = *self.shape().last().ok_or("the logits are a scalar")?;
-            let operands = [x[0], as_index(b, x[1])?, b.scalar(DType::I32, classes)];
+            if targets.shape() != &self.shape()[..self.rank() - 1] {
+                return Err("the targets must have the logits' shape without the classes".into());
+            }
+            let targets = as_index(b, x[1])?;
+            let operands = [x[0], targets, b.scalar(DType::I32, classes)];
+            // The op gives each row's log-sum-exp, and the logit of its target.
             let parts = b.node(Op::Composite(Composite::CrossEntropy), &operands, Vec::new());
             let loss = b.sub(parts[0], parts[1]);
-            let exists = b.compare_scalar(Direction::Lt, operands[1], classes);
-            let counts = b.compare_scalar(Direction::Ge, operands[1], 0);
+            let exists = b.compare_scalar(Direction::Lt, targets, classes);
+            let counts = b.compare_scalar(Direction::Ge, targets, 0);
             let loss = b.mask(exists, loss, f64::NAN);
             Ok(b.mask(counts, loss, 0))
         })

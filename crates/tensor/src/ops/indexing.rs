@@ -3,9 +3,9 @@
 use meshloom_ir::{BinaryOp, Builder, DType, Direction, IndexDims, Op, Reducer, Value};
 
 use super::Dim;
-use crate::Tensor;
 use crate::control::region;
 use crate::tensor::Checked;
+use crate::{OpName, Tensor};
 
 /// Indexing. Reads clamp an index into range, and writes drop one that is out of it.
 impl Tensor {
@@ -14,12 +14,13 @@ impl Tensor {
     #[track_caller]
     pub fn take(&self, dim: impl Dim, indices: &Self) -> Self {
         Self::apply("take", &[self, indices], |b, x| {
-            let (dim, places) = (dim.resolve(self.rank())?, as_index(b, x[1])?);
-            let (found, n) = (b.take(x[0], dim, places), indices.rank());
-            Ok(b.transpose(
-                found,
-                &Vec::from_iter((n..n + dim).chain(0..n).chain(n + dim..n + self.rank() - 1)),
-            ))
+            let dim = dim.resolve(self.rank())?;
+            let index = as_index(b, x[1])?;
+            let found = b.take(x[0], dim, index);
+            // A gather puts the indices' dimensions first. They belong after those before `dim`.
+            let mut order = Vec::from_iter(0..indices.rank() + self.rank() - 1);
+            order[..indices.rank() + dim].rotate_right(dim);
+            Ok(b.transpose(found, &order))
         })
     }
 
@@ -42,9 +43,10 @@ impl Tensor {
     #[track_caller]
     pub fn take_along(&self, dim: impl Dim, indices: &Self) -> Self {
         Self::apply("take_along", &[self, indices], |b, x| {
-            let (dim, places) = (dim.resolve(self.rank())?, as_index(b, x[1])?);
+            let dim = dim.resolve(self.rank())?;
+            let index = as_index(b, x[1])?;
             let batch = (0..self.rank()).filter(|&d| d != dim).map(|d| (d, d)).collect();
-            Ok(b.op(Op::Gather(IndexDims { indexed: vec![dim], batch }), &[x[0], places]))
+            Ok(b.op(Op::Gather(IndexDims { indexed: vec![dim], batch }), &[x[0], index]))
         })
     }
 
@@ -67,7 +69,8 @@ impl Tensor {
     #[track_caller]
     pub fn slice_at(&self, dim: impl Dim, start: &Self, length: usize) -> Self {
         Self::apply("slice_at", &[self, start], |b, x| {
-            let (dim, mut shape) = (dim.resolve(self.rank())?, self.shape().to_vec());
+            let dim = dim.resolve(self.rank())?;
+            let mut shape = self.shape().to_vec();
             shape[dim] = length;
             let start = corner(b, self.rank(), dim, x[1])?;
             Ok(b.dynamic_slice(x[0], &start, &shape))
@@ -88,6 +91,7 @@ impl Tensor {
     #[must_use]
     #[track_caller]
     pub fn one_hot(&self, classes: usize) -> Self {
+        let _name = OpName::enter("one_hot", &[self]);
         self.unsqueeze(-1).eq(Self::iota(self.dtype(), [classes], 0)).cast(DType::F32)
     }
 
@@ -97,16 +101,17 @@ impl Tensor {
     pub fn sort(&self, dim: impl Dim) -> (Self, Self) {
         Self::apply_many("sort", &[self], |b, x| {
             let dim = dim.resolve(self.rank())?;
-            let (element, index) = (b.scalar(self.dtype(), 0), b.scalar(DType::I32, 0));
-            let before = region(b, &[element, element, index, index], |b, x| {
-                let less = b.compare(Direction::Lt, x[0], x[1]);
-                let (number, nan) =
-                    (b.compare(Direction::Eq, x[0], x[0]), b.compare(Direction::Ne, x[1], x[1]));
-                let before_nan = b.binary(BinaryOp::And, number, nan);
-                vec![b.or(less, before_nan)]
+            let element = b.scalar(self.dtype(), 0);
+            let index = b.scalar(DType::I32, 0);
+            let comes_before = region(b, &[element, element, index, index], |b, x| {
+                let is_less = b.compare(Direction::Lt, x[0], x[1]);
+                let first_is_number = b.compare(Direction::Eq, x[0], x[0]);
+                let second_is_nan = b.compare(Direction::Ne, x[1], x[1]);
+                let is_before_nan = b.binary(BinaryOp::And, first_is_number, second_is_nan);
+                vec![b.or(is_less, is_before_nan)]
             })?;
-            let places = b.iota(self.shape(), dim);
-            let sorted = b.node(Op::Sort(dim), &[x[0], places], vec![before]);
+            let indices = b.iota(self.shape(), dim);
+            let sorted = b.node(Op::Sort(dim), &[x[0], indices], vec![comes_before]);
             Ok([sorted[0], sorted[1]])
         })
         .into()
@@ -132,15 +137,16 @@ impl Tensor {
         values: &Self,
     ) -> Self {
         Self::apply(name, &[self, indices, values], |b, x| {
-            let (dim, places, n) = (dim.resolve(self.rank())?, as_index(b, x[1])?, indices.rank());
+            let dim = dim.resolve(self.rank())?;
+            let index = as_index(b, x[1])?;
             let shape = [&self.shape()[..dim], indices.shape(), &self.shape()[dim + 1..]].concat();
             let values = super::stretch(b, x[2], &shape)?;
-            let values = b.transpose(
-                values,
-                &Vec::from_iter((dim..dim + n).chain(0..dim).chain(dim + n..shape.len())),
-            );
+            // A scatter takes the indices' dimensions first.
+            let mut order = Vec::from_iter(0..shape.len());
+            order[..dim + indices.rank()].rotate_left(dim);
+            let values = b.transpose(values, &order);
             let dims = IndexDims { indexed: vec![dim], batch: Vec::new() };
-            Ok(b.op(Op::Scatter { dims, combine }, &[x[0], values, places]))
+            Ok(b.op(Op::Scatter { dims, combine }, &[x[0], values, index]))
         })
     }
 }
@@ -156,6 +162,7 @@ pub(crate) fn as_index(b: &mut Builder, x: Value) -> Checked {
     Ok(b.convert(x, DType::I32))
 }
 
+/// Where a block starts in each dimension: at `start` in `dim`, and at 0 in the others.
 fn corner(b: &mut Builder, rank: usize, dim: usize, start: Value) -> Checked<Vec<Value>> {
     let mut corner = vec![b.scalar(DType::I32, 0); rank];
     corner[dim] = as_index(b, start)?;

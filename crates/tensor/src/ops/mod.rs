@@ -1,6 +1,8 @@
 //! The ops, by family. Each checks and normalises its arguments, so that the IR stays simple.
 
 mod contraction;
+mod convolution;
+mod einsum;
 mod elementwise;
 mod fused;
 mod indexing;
@@ -11,7 +13,7 @@ use std::ops::{Range, RangeFull};
 
 use meshloom_ir::{Builder, Value};
 
-pub use self::contraction::Convolution;
+pub use self::convolution::Convolution;
 pub use self::elementwise::Operand;
 pub(crate) use self::indexing::as_index;
 use crate::tensor::Checked;
@@ -80,20 +82,24 @@ impl Dims for RangeFull {
 
 /// Repeats `x` to fill `shape`, with the last dimensions aligned.
 pub(crate) fn stretch(b: &mut Builder, x: Value, shape: &[usize]) -> Checked {
-    let first =
-        shape.len().checked_sub(b.ty(x).rank()).ok_or("broadcasting cannot drop dimensions")?;
-    Ok(b.broadcast(x, shape, &Vec::from_iter(first..shape.len())))
+    let given = b.shape(x);
+    let mut aligned = given.iter().rev().zip(shape.iter().rev());
+    if given.len() > shape.len() || aligned.any(|(&from, &to)| from != 1 && from != to) {
+        return Err(format!("{given:?} does not broadcast to {shape:?}"));
+    }
+    let dims = Vec::from_iter(shape.len() - given.len()..shape.len());
+    Ok(b.broadcast(x, shape, &dims))
 }
 
 /// The shape that all of `shapes` broadcast to, by NumPy's rules.
 fn common_shape(shapes: &[&[usize]]) -> Checked<Vec<usize>> {
     let mut common = vec![1; shapes.iter().map(|shape| shape.len()).max().unwrap_or(0)];
     for shape in shapes {
-        for (size, &own) in common.iter_mut().rev().zip(shape.iter().rev()) {
-            match (*size, own) {
-                (1, _) => *size = own,
-                _ if own == 1 || own == *size => {}
-                _ => return Err(format!("the sizes {size} and {own} do not broadcast")),
+        for (so_far, &size) in common.iter_mut().rev().zip(shape.iter().rev()) {
+            if *so_far == 1 {
+                *so_far = size;
+            } else if size != 1 && size != *so_far {
+                return Err(format!("the sizes {so_far} and {size} do not broadcast"));
             }
         }
     }

@@ -1,48 +1,62 @@
 //! Ops that combine elements along dimensions or over windows.
 
-use meshloom_ir::{
-    BinaryOp, Builder, DType, Direction, Op, Padding, Reducer, UnaryOp, Value, WindowDim,
-};
+use meshloom_ir::{BinaryOp, Builder, Direction, Op, Padding, Reducer, UnaryOp, Value, WindowDim};
 
 use super::{Dim, Dims};
-use crate::Tensor;
+use crate::tensor::Checked;
+use crate::{OpName, Tensor};
+
+/// What becomes of the dimensions that are reduced.
+#[derive(Clone, Copy)]
+enum Reduced {
+    Dropped,
+    /// With size 1, so that the result broadcasts against the operand.
+    Kept,
+}
 
 macro_rules! reductions {
-    ($($name:ident $reducer:ident $doc:literal,)*) => {$(
+    ($($name:ident $keepdim:ident $reduce:expr, $doc:literal,)*) => {$(
         #[doc = $doc]
         #[must_use]
         #[track_caller]
         pub fn $name(&self, dims: impl Dims) -> Self {
-            Self::apply(stringify!($name), &[self], |b, x| {
-                Ok(b.reduce(Reducer::$reducer, x[0], &dims.resolve_all(self.rank())?))
-            })
+            self.reduce(stringify!($name), dims, Reduced::Dropped, $reduce)
+        }
+
+        #[doc = concat!("[`", stringify!($name), "`](Self::", stringify!($name), "), with size 1 in the place of `dims`.")]
+        #[must_use]
+        #[track_caller]
+        pub fn $keepdim(&self, dims: impl Dims) -> Self {
+            self.reduce(stringify!($keepdim), dims, Reduced::Kept, $reduce)
         }
     )*};
 }
 
-/// Reductions. They drop the dimensions that they reduce, and `..` stands for all.
+/// Reductions. They drop the dimensions that they reduce, unless their name ends in `_keepdim`.
+/// `..` stands for all dimensions.
 impl Tensor {
     reductions! {
-        sum Sum "The sum.",
-        product Product "The product.",
-        max Max "The largest element; of bools, whether any holds.",
-        min Min "The smallest element; of bools, whether all hold.",
+        sum sum_keepdim with(Reducer::Sum), "The sum.",
+        product product_keepdim with(Reducer::Product), "The product.",
+        max max_keepdim with(Reducer::Max), "The largest element; of bools, whether any holds.",
+        min min_keepdim with(Reducer::Min), "The smallest element; of bools, whether all hold.",
+        mean mean_keepdim mean, "The mean of floats.",
     }
 
-    /// The mean of floats.
+    /// The variance of floats: the squared distances from their mean, summed and divided by their
+    /// number less `correction`. That is 1 by default in PyTorch, and 0 in NumPy and in norms.
     #[must_use]
     #[track_caller]
-    pub fn mean(&self, dims: impl Dims) -> Self {
-        Self::apply("mean", &[self], |b, x| {
-            if !self.dtype().is_float() {
-                return Err("it takes floats".into());
-            }
-            let (dims, wide) =
-                (dims.resolve_all(self.rank())?, b.convert(x[0], self.dtype().accumulator()));
-            let total = b.sum(wide, &dims);
-            let count: f64 = dims.iter().map(|&dim| self.shape()[dim] as f64).product();
-            let mean = b.with_scalar(BinaryOp::Div, total, count);
-            Ok(b.convert(mean, self.dtype()))
+    pub fn var(&self, dims: impl Dims, correction: usize) -> Self {
+        self.reduce("var", dims, Reduced::Dropped, |b, x, dims| variance(b, x, dims, correction))
+    }
+
+    /// [`var`](Self::var), with size 1 in the place of `dims`.
+    #[must_use]
+    #[track_caller]
+    pub fn var_keepdim(&self, dims: impl Dims, correction: usize) -> Self {
+        self.reduce("var_keepdim", dims, Reduced::Kept, |b, x, dims| {
+            variance(b, x, dims, correction)
         })
     }
 
@@ -50,15 +64,14 @@ impl Tensor {
     #[must_use]
     #[track_caller]
     pub fn argmax(&self, dim: impl Dim) -> Self {
-        Self::apply("argmax", &[self], |b, x| {
-            let dim = dim.resolve(self.rank())?;
-            let top = along(b, Reducer::Max, x[0], dim);
-            let (is_top, is_nan) =
-                (b.compare(Direction::Eq, x[0], top), b.compare(Direction::Ne, x[0], x[0]));
-            let (wins, places) = (b.or(is_top, is_nan), b.iota(self.shape(), dim));
-            let places = b.mask(wins, places, i32::MAX);
-            Ok(b.reduce(Reducer::Min, places, &[dim]))
-        })
+        self.reduce("argmax", dim, Reduced::Dropped, |b, x, dims| Ok(argmax(b, x, dims[0])))
+    }
+
+    /// [`argmax`](Self::argmax), with size 1 in the place of `dim`.
+    #[must_use]
+    #[track_caller]
+    pub fn argmax_keepdim(&self, dim: impl Dim) -> Self {
+        self.reduce("argmax_keepdim", dim, Reduced::Kept, |b, x, dims| Ok(argmax(b, x, dims[0])))
     }
 
     /// The logarithm of the [`softmax`](Self::softmax), without its underflow.
@@ -66,7 +79,8 @@ impl Tensor {
     #[track_caller]
     pub fn log_softmax(&self, dim: impl Dim) -> Self {
         Self::apply("log_softmax", &[self], |b, x| {
-            let (shifted, _, total) = exponentials(b, x[0], dim.resolve(self.rank())?);
+            let Exponentials { shifted, total, .. } =
+                exponentials(b, x[0], dim.resolve(self.rank())?);
             let log = b.unary(UnaryOp::Log, total);
             let result = b.sub(shifted, log);
             Ok(b.convert(result, self.dtype()))
@@ -78,7 +92,8 @@ impl Tensor {
     #[track_caller]
     pub fn softmax(&self, dim: impl Dim) -> Self {
         Self::apply("softmax", &[self], |b, x| {
-            let (_, weights, total) = exponentials(b, x[0], dim.resolve(self.rank())?);
+            let Exponentials { weights, total, .. } =
+                exponentials(b, x[0], dim.resolve(self.rank())?);
             let result = b.div(weights, total);
             Ok(b.convert(result, self.dtype()))
         })
@@ -91,11 +106,12 @@ impl Tensor {
         Self::apply("cumsum", &[self], |b, x| {
             let dim = dim.resolve(self.rank())?;
             let mut total = b.convert(x[0], self.dtype().accumulator());
-            for shift in
-                (0..).map(|bit| 1i64 << bit).take_while(|&shift| shift < self.shape()[dim] as i64)
-            {
+            // Hillis and Steele's scan: each round doubles the number of elements that a total has.
+            let mut shift = 1;
+            while shift < self.shape()[dim] as i64 {
                 let earlier = b.pad_dim(total, dim, Padding::edges(shift, -shift), 0);
                 total = b.add(total, earlier);
+                shift *= 2;
             }
             Ok(b.convert(total, self.dtype()))
         })
@@ -106,6 +122,7 @@ impl Tensor {
     #[must_use]
     #[track_caller]
     pub fn max_pool(&self, size: usize, stride: usize, padding: u32) -> Self {
+        let _name = OpName::enter("max_pool", &[self]);
         self.pool(Reducer::Max, size, stride, padding)
     }
 
@@ -113,7 +130,9 @@ impl Tensor {
     #[must_use]
     #[track_caller]
     pub fn mean_pool(&self, size: usize, stride: usize, padding: u32) -> Self {
-        self.pool(Reducer::Sum, size, stride, padding) / (size as f64).powi(self.rank() as i32 - 2)
+        let _name = OpName::enter("mean_pool", &[self]);
+        let spatial_dims = self.rank() as i32 - 2;
+        self.pool(Reducer::Sum, size, stride, padding) / (size as f64).powi(spatial_dims)
     }
 
     /// Reduces any windows, given for each dimension.
@@ -122,6 +141,26 @@ impl Tensor {
     pub fn reduce_window(&self, reducer: Reducer, window: &[WindowDim]) -> Self {
         Self::apply("reduce_window", &[self], |b, x| {
             Ok(b.op(Op::ReduceWindow { window: window.into(), reducer }, x))
+        })
+    }
+
+    #[track_caller]
+    fn reduce(
+        &self,
+        name: &str,
+        dims: impl Dims,
+        reduced: Reduced,
+        build: impl FnOnce(&mut Builder, Value, &[usize]) -> Checked,
+    ) -> Self {
+        Self::apply(name, &[self], |b, x| {
+            let dims = dims.resolve_all(self.rank())?;
+            let result = build(b, x[0], &dims)?;
+            let Reduced::Kept = reduced else { return Ok(result) };
+            let mut shape = self.shape().to_vec();
+            for dim in dims {
+                shape[dim] = 1;
+            }
+            Ok(b.reshape(result, &shape))
         })
     }
 
@@ -139,19 +178,90 @@ impl Tensor {
     }
 }
 
-/// The reduction along `dim`, repeated to the shape of `x`.
-fn along(b: &mut Builder, reducer: Reducer, x: Value, dim: usize) -> Value {
-    let (reduced, kept) = (b.reduce(reducer, x, &[dim]), (0..b.ty(x).rank()).filter(|&d| d != dim));
-    b.broadcast_like(reduced, x, &Vec::from_iter(kept))
+/// The reduction that the IR has an op for.
+fn with(reducer: Reducer) -> impl Fn(&mut Builder, Value, &[usize]) -> Checked {
+    move |b, x, dims| Ok(b.reduce(reducer, x, dims))
 }
 
-/// `x` less its maximum, the exponentials of that, and their sum, in the accumulator type.
-fn exponentials(b: &mut Builder, x: Value, dim: usize) -> (Value, Value, Value) {
-    let dtype: DType = b.ty(x).dtype.accumulator();
+fn mean(b: &mut Builder, x: Value, dims: &[usize]) -> Checked {
+    let dtype = b.ty(x).dtype;
+    let wide = widen_floats(b, x)?;
+    let total = b.sum(wide, dims);
+    let count = count(b.shape(x), dims);
+    let mean = b.with_scalar(BinaryOp::Div, total, count);
+    Ok(b.convert(mean, dtype))
+}
+
+/// Takes the mean first. The one-pass form, `E[x²] - E[x]²`, cancels when the mean is large.
+fn variance(b: &mut Builder, x: Value, dims: &[usize], correction: usize) -> Checked {
+    let dtype = b.ty(x).dtype;
+    let count = count(b.shape(x), dims);
+    if count <= correction as f64 {
+        return Err(format!("a correction of {correction} needs more than {count} elements"));
+    }
+    let wide = widen_floats(b, x)?;
+    let mean = mean(b, wide, dims)?;
+    let mean = repeat_along(b, mean, wide, dims);
+    let centred = b.sub(wide, mean);
+    let squares = b.binary(BinaryOp::Mul, centred, centred);
+    let total = b.sum(squares, dims);
+    let variance = b.with_scalar(BinaryOp::Div, total, count - correction as f64);
+    Ok(b.convert(variance, dtype))
+}
+
+fn argmax(b: &mut Builder, x: Value, dim: usize) -> Value {
+    let largest = along(b, Reducer::Max, x, dim);
+    let is_largest = b.compare(Direction::Eq, x, largest);
+    let is_nan = b.compare(Direction::Ne, x, x);
+    let wins = b.or(is_largest, is_nan);
+    let shape = b.shape(x).to_vec();
+    let indices = b.iota(&shape, dim);
+    let winners = b.mask(wins, indices, i32::MAX);
+    b.reduce(Reducer::Min, winners, &[dim])
+}
+
+fn widen_floats(b: &mut Builder, x: Value) -> Checked {
+    let dtype = b.ty(x).dtype;
+    if !dtype.is_float() {
+        return Err("it takes floats".into());
+    }
+    Ok(b.convert(x, dtype.accumulator()))
+}
+
+/// How many elements a reduction over `dims` combines into each result.
+fn count(shape: &[usize], dims: &[usize]) -> f64 {
+    dims.iter().map(|&dim| shape[dim] as f64).product()
+}
+
+/// The reduction along `dim`, repeated to the shape of `x`.
+fn along(b: &mut Builder, reducer: Reducer, x: Value, dim: usize) -> Value {
+    let reduced = b.reduce(reducer, x, &[dim]);
+    repeat_along(b, reduced, x, &[dim])
+}
+
+/// Repeats `reduced`, a reduction of `x` over `dims`, to the shape of `x`.
+fn repeat_along(b: &mut Builder, reduced: Value, x: Value, dims: &[usize]) -> Value {
+    let kept: Vec<_> = (0..b.ty(x).rank()).filter(|dim| !dims.contains(dim)).collect();
+    b.broadcast_like(reduced, x, &kept)
+}
+
+/// The parts of a softmax, in the accumulator type and the operand's shape.
+struct Exponentials {
+    /// The operand less its maximum, so that no exponential overflows.
+    shifted: Value,
+    /// The exponentials of that.
+    weights: Value,
+    /// Their sum.
+    total: Value,
+}
+
+fn exponentials(b: &mut Builder, x: Value, dim: usize) -> Exponentials {
+    let dtype = b.ty(x).dtype.accumulator();
     let x = b.convert(x, dtype);
-    let fixed = b.op(Op::StopGradient, &[x]);
-    let top = along(b, Reducer::Max, fixed, dim);
-    let shifted = b.sub(x, top);
+    // The shift cancels in the result, so it needs no gradient.
+    let constant = b.op(Op::StopGradient, &[x]);
+    let largest = along(b, Reducer::Max, constant, dim);
+    let shifted = b.sub(x, largest);
     let weights = b.unary(UnaryOp::Exp, shifted);
-    (shifted, weights, along(b, Reducer::Sum, weights, dim))
+    Exponentials { shifted, weights, total: along(b, Reducer::Sum, weights, dim) }
 }
