@@ -11,6 +11,8 @@ macro_rules! pages {
 pages! {
     readme "README.md"
     tutorial "docs/tutorial.md"
+    ops "docs/ops.md"
+    own_model "docs/own-model.md"
     training "docs/training.md"
     attention "docs/attention.md"
     adding_an_op "docs/adding-an-op.md"
