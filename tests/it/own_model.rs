@@ -129,7 +129,8 @@ fn history(options: TrainOptions, axes: &str) -> History {
 #[test]
 fn every_layout_trains_and_evaluates_as_one_device_does() {
     let alone = history(options(), "data=1");
-    let layouts: [(&str, fn(&mut TrainOptions)); 7] = [
+    type Change = fn(&mut TrainOptions);
+    let layouts: [(&str, Change); 7] = [
         ("data=4", |options| options.zero1 = true),
         ("fsdp=2,tensor=3", |options| options.compiler.remat = true),
         ("sequence=2,tensor=2", |_| ()),

@@ -9,14 +9,66 @@ use serde_json::Value;
 
 use crate::shell::{self, cargo, root};
 
-/// Each outside project's name, its program, and all that it depends on.
-const PROJECTS: [(&str, &str, &[&str]); 4] = [
-    ("sharding", include_str!("../downstream/sharding.rs"), &["meshloom-sharding"]),
-    ("schedules", include_str!("../downstream/schedules.rs"), &["meshloom-pipeline"]),
-    ("model", include_str!("../downstream/model.rs"), &["meshloom"]),
-    ("host", include_str!("../downstream/host.rs"), &["meshloom-backend"]),
+/// A crate outside the workspace.
+struct Project {
+    name: &'static str,
+    /// The name of its only source file.
+    file: &'static str,
+    code: &'static str,
+    /// All of Meshloom's crates that it depends on.
+    dependencies: &'static [&'static str],
+}
+
+const PROGRAMS: [Project; 4] = [
+    Project {
+        name: "sharding",
+        file: "main.rs",
+        code: include_str!("../downstream/sharding.rs"),
+        dependencies: &["meshloom-sharding"],
+    },
+    Project {
+        name: "schedules",
+        file: "main.rs",
+        code: include_str!("../downstream/schedules.rs"),
+        dependencies: &["meshloom-pipeline"],
+    },
+    Project {
+        name: "model",
+        file: "main.rs",
+        code: include_str!("../downstream/model.rs"),
+        dependencies: &["meshloom"],
+    },
+    Project {
+        name: "host",
+        file: "main.rs",
+        code: include_str!("../downstream/host.rs"),
+        dependencies: &["meshloom-backend"],
+    },
 ];
-const BACKEND: &str = include_str!("../downstream/backend.rs");
+
+/// A backend in a library, which the program `host` links.
+const BACKEND: Project = Project {
+    name: "outside",
+    file: "lib.rs",
+    code: include_str!("../downstream/backend.rs"),
+    dependencies: &["meshloom-backend", "meshloom-eval", "meshloom-ir", "meshloom-mesh"],
+};
+
+impl Project {
+    /// Writes the crate under `folder`. Meshloom comes from `source`, and `more` ends the manifest.
+    fn write(&self, folder: &Path, source: &str, more: &str) -> Result<()> {
+        let name = self.name;
+        let sources = folder.join(name).join("src");
+        fs::create_dir_all(&sources)?;
+        fs::write(sources.join(self.file), self.code)?;
+        let mut manifest =
+            format!("[package]\nname = {name:?}\nedition = \"2024\"\n[dependencies]\n");
+        for dependency in self.dependencies {
+            manifest += &format!("{dependency} = {{ {source} }}\n");
+        }
+        Ok(fs::write(folder.join(name).join("Cargo.toml"), manifest + more)?)
+    }
+}
 
 pub(crate) fn run() -> Result<()> {
     // The projects lie outside the checkout, and only their build products are kept in it.
@@ -53,23 +105,9 @@ pub(crate) fn run() -> Result<()> {
 
 /// Builds and runs each project on its own, with Meshloom's crates from `source`.
 fn use_crates(folder: &Path, target: &Path, source: &str, patches: &str) -> Result<()> {
-    let package = |name: &str, (file, code): (&str, &str), dependencies: &[&str], more: &str| {
-        fs::create_dir_all(folder.join(name).join("src"))?;
-        fs::write(folder.join(name).join("src").join(file), code)?;
-        let dependencies: String =
-            dependencies.iter().map(|name| format!("{name} = {{ {source} }}\n")).collect();
-        let manifest = format!(
-            "[package]\nname = {name:?}\nedition = \"2024\"\n[dependencies]\n{dependencies}{more}"
-        );
-        fs::write(folder.join(name).join("Cargo.toml"), manifest)
-    };
-    package(
-        "outside",
-        ("lib.rs", BACKEND),
-        &["meshloom-backend", "meshloom-eval", "meshloom-ir", "meshloom-mesh"],
-        "",
-    )?;
-    for (name, program, dependencies) in PROJECTS {
+    BACKEND.write(folder, source, "")?;
+    for program in PROGRAMS {
+        let name = program.name;
         // Link-time optimisation is what could drop a backend that is only registered.
         let (plugin, profile) = if name == "host" {
             ("outside.path = \"../outside\"\n", "--release")
@@ -79,7 +117,7 @@ fn use_crates(folder: &Path, target: &Path, source: &str, patches: &str) -> Resu
         let more = format!(
             "{plugin}[profile.release]\nlto = true\n[profile.dev]\ndebug = false\n{patches}"
         );
-        package(name, ("main.rs", program), dependencies, &more)?;
+        program.write(folder, source, &more)?;
         // Versions that the workspace has tested keep this from failing for another crate's sake.
         fs::copy("Cargo.lock", folder.join(name).join("Cargo.lock"))?;
         let mut run = cargo(&format!("run --quiet {profile}"));

@@ -31,10 +31,11 @@ pub(crate) fn run() -> Result<()> {
 fn crate_order(page: &str) -> BTreeMap<String, usize> {
     let cells = page.lines().filter_map(|line| line.strip_prefix('|')?.split('|').next());
     let names = cells.flat_map(|cell| cell.split('`').skip(1).step_by(2));
-    names.enumerate().fold(BTreeMap::new(), |mut order, (place, name)| {
+    let mut order = BTreeMap::new();
+    for (place, name) in names.enumerate() {
         order.entry(short(name).into()).or_insert(place);
-        order
-    })
+    }
+    order
 }
 
 fn short(name: &str) -> &str {
@@ -60,9 +61,10 @@ fn check_package(
         if !names_crate(&source, dependency["rename"].as_str().unwrap_or(used)) {
             faults.push(format!("`{name}` does not use its dependency `{used}`"));
         }
-        let is_own = dependency["kind"].is_null() && dependency["path"].is_string();
-        if is_own
-            && place.is_some_and(|place| order.get(short(used)).is_some_and(|other| other > place))
+        let is_in_workspace = dependency["kind"].is_null() && dependency["path"].is_string();
+        if is_in_workspace
+            && let Some(place) = place
+            && order.get(short(used)).is_some_and(|other| other > place)
         {
             faults
                 .push(format!("`{name}` depends on `{used}`, which {ARCHITECTURE} lists after it"));
@@ -91,10 +93,10 @@ fn check_links(page: &Path, faults: &mut Vec<String>) -> Result<()> {
     for target in targets.filter(|target| !target.contains("://")) {
         let (file, heading) = target.split_once('#').unwrap_or((target, ""));
         let path = if file.is_empty() { page.into() } else { page.with_file_name(file) };
-        if !path.exists()
-            || !heading.is_empty()
-                && !anchors(&fs::read_to_string(&path)?).any(|anchor| anchor == heading)
-        {
+        let is_alive = path.exists()
+            && (heading.is_empty()
+                || anchors(&fs::read_to_string(&path)?).any(|anchor| anchor == heading));
+        if !is_alive {
             faults.push(format!("{} links to {target}, which does not exist", page.display()));
         }
     }
@@ -117,7 +119,9 @@ fn anchors(text: &str) -> impl Iterator<Item = String> {
 fn files(folder: &Path, extension: &str) -> Result<Vec<PathBuf>> {
     let mut found = Vec::new();
     for entry in fs::read_dir(folder)? {
-        let (path, name) = entry.map(|entry| (entry.path(), entry.file_name()))?;
+        let entry = entry?;
+        let path = entry.path();
+        let name = entry.file_name();
         if path.is_dir() && name != "target" && !name.to_string_lossy().starts_with('.') {
             found.extend(files(&path, extension)?);
         } else if path.extension().is_some_and(|found| found == extension) {

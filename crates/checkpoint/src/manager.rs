@@ -149,11 +149,12 @@ impl Checkpoints {
             before_write: self.before_write.clone(),
             only_finite: self.only_finite,
         };
-        let (folder, keep) = (self.folder.clone(), self.keep);
-        self.saving =
-            Some(std::thread::spawn(
-                move || if save.run()? { prune(&folder, step, keep) } else { Ok(()) },
-            ));
+        let folder = self.folder.clone();
+        let keep = self.keep;
+        self.saving = Some(std::thread::spawn(move || {
+            let is_published = save.run()?;
+            if is_published { prune(&folder, step, keep) } else { Ok(()) }
+        }));
         Ok(())
     }
 
@@ -222,7 +223,8 @@ fn new_tag() -> u64 {
 fn prune(folder: &Path, newest: u64, keep: usize) -> Result<()> {
     for step in steps(folder)?.into_iter().rev().filter(|&step| step <= newest).skip(keep) {
         // Renaming first means that a crash never leaves half a checkpoint under its own name.
-        let (path, old) = (step_path(folder, step), step_path(folder, step).with_extension("old"));
+        let path = step_path(folder, step);
+        let old = path.with_extension("old");
         match fs::rename(&path, &old).and_then(|()| fs::remove_dir_all(&old)) {
             Err(error) if error.kind() != io::ErrorKind::NotFound => {
                 return Err(Error::write(&path, error));

@@ -11,6 +11,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::{Error, Result};
 
+/// The version of the manifest's layout, which every manifest records.
 const FORMAT: u64 = 1;
 
 /// Whatever else a checkpoint should remember, such as the position in the data.

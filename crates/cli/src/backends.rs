@@ -25,16 +25,19 @@ pub(crate) fn run(args: &Args, json: bool) -> Result<()> {
     if let Some(name) = &args.check {
         return check(name, &options, json);
     }
-    let probed =
-        backends().into_iter().map(|backend| (backend.name(), backend.probe(&options).err()));
-    if json {
-        let entry = |(name, reason): (_, Option<_>)| json!({ "name": name, "available": reason.is_none(), "reason": reason });
-        return print(probed.map(entry).collect::<Value>());
+    let mut entries = Vec::new();
+    for backend in backends() {
+        let name = backend.name();
+        match backend.probe(&options).err() {
+            reason if json => {
+                entries
+                    .push(json!({ "name": name, "available": reason.is_none(), "reason": reason }));
+            }
+            None => print(format!("{name:<10} available"))?,
+            Some(reason) => print(format!("{name:<10} not available: {reason}"))?,
+        }
     }
-    probed.into_iter().try_for_each(|(name, reason)| match reason {
-        None => print(format!("{name:<10} available")),
-        Some(reason) => print(format!("{name:<10} not available: {reason}")),
-    })
+    if json { print(Value::Array(entries)) } else { Ok(()) }
 }
 
 fn check(name: &str, options: &ClientOptions, json: bool) -> Result<()> {

@@ -7,7 +7,7 @@ use std::io::{BufWriter, IsTerminal, Write, stderr};
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, anyhow};
 use serde_json::{Map, Value, json};
@@ -28,8 +28,8 @@ pub(crate) fn around(trace: Option<&Path>, work: impl FnOnce() -> Result<()>) ->
     let log =
         tracing_subscriber::fmt::layer().with_writer(stderr).with_ansi(stderr().is_terminal());
     let chrome = trace.map(Chrome::create).transpose()?;
-    let own_spans = filter_fn(|span| span.target().starts_with("meshloom"));
-    let spans = chrome.clone().map(|chrome| chrome.with_filter(own_spans));
+    let meshloom_only = filter_fn(|span| span.target().starts_with("meshloom"));
+    let spans = chrome.clone().map(|chrome| chrome.with_filter(meshloom_only));
     tracing_subscriber::registry().with(log.without_time().with_filter(filter)).with(spans).init();
     let result = work();
     result.and(chrome.map_or(Ok(()), |chrome| chrome.finish().map_err(failure)))
@@ -46,9 +46,20 @@ struct Chrome {
 struct Output {
     file: BufWriter<File>,
     /// The tracks that have a name already.
-    tracks: BTreeSet<(u64, u64)>,
+    tracks: BTreeSet<Track>,
     written: std::io::Result<()>,
 }
+
+/// A row of the timeline. The trace format groups rows by a process id and a thread id.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Track {
+    pid: u64,
+    tid: u64,
+}
+
+/// The process ids under which the host's threads and the devices are grouped.
+const HOST_PID: u64 = 0;
+const DEVICES_PID: u64 = 1;
 
 struct Open {
     start: Instant,
@@ -61,17 +72,17 @@ impl Chrome {
         let rank = ["OMPI_COMM_WORLD_RANK", "SLURM_PROCID"]
             .iter()
             .find_map(|name| std::env::var(name).ok());
-        let path = rank
-            .filter(|rank| rank != "0")
-            .map_or(path.into(), |rank| path.with_added_extension(rank));
-        let mut file = BufWriter::new(
-            File::create(&path).with_context(|| format!("cannot write {}", path.display()))?,
-        );
-        let written = write!(
-            file,
-            "[{}",
-            json!({ "ph": "M", "name": "process_name", "pid": 1, "args": { "name": "devices" } })
-        );
+        let path = match rank {
+            Some(rank) if rank != "0" => path.with_added_extension(rank),
+            _ => path.into(),
+        };
+        let file =
+            File::create(&path).with_context(|| format!("cannot write {}", path.display()))?;
+        let mut file = BufWriter::new(file);
+        // The phase `M` is metadata, and `X` is a span with a duration.
+        let args = json!({ "name": "devices" });
+        let title = json!({ "ph": "M", "name": "process_name", "pid": DEVICES_PID, "args": args });
+        let written = write!(file, "[{title}");
         Ok(Self {
             epoch: Instant::now(),
             output: Arc::new(Mutex::new(Output { file, tracks: BTreeSet::new(), written })),
@@ -103,16 +114,24 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Chrome {
         thread_local!(static THREAD: u64 = THREADS.fetch_add(1, Ordering::Relaxed));
         let Some(span) = context.span(&id) else { return };
         let Some(Open { start, fields }) = span.extensions_mut().remove() else { return };
-        let (pid, tid, kind) = match fields.get("device").and_then(Value::as_u64) {
-            Some(device) => (1, device, "device"),
-            None => (0, THREAD.with(|thread| *thread), "host thread"),
+        let track = match fields.get("device").and_then(Value::as_u64) {
+            Some(device) => Track { pid: DEVICES_PID, tid: device },
+            None => Track { pid: HOST_PID, tid: THREAD.with(|thread| *thread) },
         };
-        let name = fields.get("op").and_then(Value::as_str).unwrap_or(span.name());
-        let [ts, dur] =
-            [start - self.epoch, start.elapsed()].map(|time| time.as_nanos() as f64 / 1e3);
-        let event = json!({ "ph": "X", "name": name, "pid": pid, "tid": tid, "ts": ts, "dur": dur, "args": fields });
+        let Track { pid, tid } = track;
+        let microseconds = |time: Duration| time.as_nanos() as f64 / 1e3;
+        let event = json!({
+            "ph": "X",
+            "name": fields.get("op").and_then(Value::as_str).unwrap_or(span.name()),
+            "pid": pid,
+            "tid": tid,
+            "ts": microseconds(start - self.epoch),
+            "dur": microseconds(start.elapsed()),
+            "args": fields,
+        });
         let Ok(mut output) = self.output.lock() else { return };
-        if output.tracks.insert((pid, tid)) {
+        if output.tracks.insert(track) {
+            let kind = if pid == DEVICES_PID { "device" } else { "host thread" };
             let args = json!({ "name": format!("{kind} {tid}") });
             output.add(
                 &json!({ "ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": args }),

@@ -8,7 +8,7 @@ use clap::ValueEnum;
 use meshloom::backend::{Program, compile_for};
 use meshloom::compiler::{Computation, Plan, human_bytes};
 use meshloom::mesh::{Device, MeshShape, Target};
-use meshloom::pipeline::{Lowered, Task};
+use meshloom::pipeline::Lowered;
 use meshloom::stablehlo::{WriteOptions, write};
 use serde_json::{Value, json};
 
@@ -19,6 +19,9 @@ use crate::recipe::StepFlags;
 
 /// The start of the names of a training step's parameters.
 const PARAMETERS: &str = "model.";
+
+/// The devices to plan for if neither the flags nor the target say: the fewest that split anything.
+const DEFAULT_DEVICES: usize = 2;
 
 /// Show the layouts, collectives and memory of a program or a training step, without running it
 #[derive(clap::Args)]
@@ -62,7 +65,8 @@ pub(crate) fn run(args: &Args, json: bool) -> Result<()> {
     if let Some(path) = &args.html {
         check_writable(path)?;
     }
-    let (start, target) = (Instant::now(), args.target.clone().unwrap_or_else(Target::cpu));
+    let start = Instant::now();
+    let target = args.target.clone().unwrap_or_else(Target::cpu);
     let mut plan = Plan::new(&computation(args, &target)?, &target)?;
     plan.planning_seconds = start.elapsed().as_secs_f64();
     let compiled = args.compile.then(|| compile(args, &plan)).transpose()?;
@@ -107,35 +111,41 @@ fn flags_of(plan: &Plan) -> String {
 }
 
 fn computation(args: &Args, target: &Target) -> Result<Computation> {
-    let devices = |count: usize| {
-        let (name, has) = (&target.name, target.devices.unwrap_or(count));
-        ensure!(count == has, "the mesh has {count} devices, but `{name}` has {has}");
-        Ok(Vec::from_iter((0..count).map(|id| Device::new("cpu", id))))
+    let Some(path) = &args.program else { return training_step(args, target) };
+    let devices = target.devices.unwrap_or(if args.search.auto { DEFAULT_DEVICES } else { 1 });
+    let layouts =
+        Layouts { mesh: &args.mesh, shard: &args.step.shard, search: &args.search, devices };
+    load(path, &layouts, |count| stand_in_devices(target, count))
+}
+
+fn training_step(args: &Args, target: &Target) -> Result<Computation> {
+    let mut recipe = args.step.recipe()?;
+    args.search.apply(&mut recipe.compiler, args.mesh.mesh.is_some());
+    let shape = match &args.mesh.mesh {
+        Some(shape) => shape.clone(),
+        None => {
+            let count = args.search.devices.or(target.devices).unwrap_or(DEFAULT_DEVICES);
+            MeshShape::new([("fsdp", count)])?
+        }
     };
-    let Some(path) = &args.program else {
-        let (mut recipe, count) =
-            (args.step.recipe()?, args.search.devices.or(target.devices).unwrap_or(2));
-        let shape = args.mesh.mesh.clone().map_or_else(|| MeshShape::new([("fsdp", count)]), Ok)?;
-        let shape = target.arrange(&shape, meshloom::train::axis_traffic)?;
-        args.search.apply(&mut recipe.compiler, args.mesh.mesh.is_some());
-        let mut step = meshloom::train::capture_step(
-            &recipe,
-            &args.mesh.arrange(&shape, &devices(shape.size())?)?,
-        )?;
-        step.names.iter_mut().for_each(|name| *name = name.trim_start_matches("state.").into());
-        return Ok(step);
-    };
-    let count = target.devices.unwrap_or(if args.search.auto { 2 } else { 1 });
-    load(
-        path,
-        &Layouts {
-            mesh: &args.mesh,
-            shard: &args.step.shard,
-            search: &args.search,
-            devices: count,
-        },
-        devices,
-    )
+    let shape = target.arrange(&shape, meshloom::train::axis_traffic)?;
+    let mesh = args.mesh.arrange(&shape, &stand_in_devices(target, shape.size())?)?;
+    let mut step = meshloom::train::capture_step(&recipe, &mesh)?;
+    for name in &mut step.names {
+        *name = name.trim_start_matches("state.").into();
+    }
+    Ok(step)
+}
+
+/// Devices to plan with, which need not exist.
+fn stand_in_devices(target: &Target, count: usize) -> Result<Vec<Device>> {
+    let available = target.devices.unwrap_or(count);
+    ensure!(
+        count == available,
+        "the mesh has {count} devices, but `{}` has {available}",
+        target.name
+    );
+    Ok((0..count).map(|id| Device::new("cpu", id)).collect())
 }
 
 /// What the vendor's compiler made of a plan.
@@ -149,14 +159,13 @@ struct Compiled {
 fn compile(args: &Args, plan: &Plan) -> Result<Compiled> {
     let start = Instant::now();
     let options = args.backend.settings()?.client;
-    let peak = |task: &Task| {
-        let mut program =
-            Program::new(task.graph.clone(), plan.lowered.ranks[task.rank].mesh.devices().to_vec());
+    let mut peak_bytes = 0;
+    for task in &plan.lowered.tasks {
+        let devices = plan.lowered.ranks[task.rank].mesh.devices().to_vec();
+        let mut program = Program::new(task.graph.clone(), devices);
         program.aliases.clone_from(&task.aliases);
-        compile_for(&plan.target, &program, &options)
-    };
-    let peaks = plan.lowered.tasks.iter().map(peak).collect::<Result<Vec<_>, _>>()?;
-    let peak_bytes = peaks.into_iter().max().unwrap_or(0);
+        peak_bytes = peak_bytes.max(compile_for(&plan.target, &program, &options)?);
+    }
     Ok(Compiled { peak_bytes, seconds: start.elapsed().as_secs_f64() })
 }
 
@@ -171,8 +180,8 @@ fn emit(lowered: &Lowered, form: Form) -> Result<String> {
             text += &format!("// ----- rank {}, {part}\n", task.rank);
         }
         let mut options = WriteOptions::default();
-        (options.devices, options.aliases) =
-            (lowered.ranks[task.rank].mesh.size(), task.aliases.clone());
+        options.devices = lowered.ranks[task.rank].mesh.size();
+        options.aliases.clone_from(&task.aliases);
         text += &match form {
             Form::Ir => format!("{:#}", task.graph),
             Form::Stablehlo => write(&task.graph, &options)?,

@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use meshloom::mesh::{Device, MeshShape, suggest};
 use meshloom::runtime::Computation;
+use meshloom::stablehlo::Module;
 use meshloom::{Mesh, Spec};
 
 use crate::flags::{MeshFlags, SearchFlags};
@@ -27,52 +28,63 @@ pub(crate) fn load(
     layouts: &Layouts<'_>,
     devices: impl Fn(usize) -> Result<Vec<Device>>,
 ) -> Result<Computation> {
-    let text = meshloom::models::TextReader::read_all(path, LONGEST)?;
+    let text = meshloom::hub::TextReader::read_all(path, LONGEST)?;
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let mut module = meshloom::stablehlo::read(&text, &name)?;
 
-    let given =
-        layouts.mesh.mesh.clone().or_else(|| module.mesh.as_ref().map(|own| own.shape().clone()));
-    let count = layouts.search.devices.unwrap_or(layouts.devices);
-    let shape = given.clone().map_or_else(|| MeshShape::new([("x", count)]), Ok)?;
+    let annotated_shape = module.mesh.as_ref().map(Mesh::shape);
+    let given_shape = layouts.mesh.mesh.as_ref().or(annotated_shape).cloned();
+    let shape = match &given_shape {
+        Some(shape) => shape.clone(),
+        None => MeshShape::new([("x", layouts.search.devices.unwrap_or(layouts.devices))])?,
+    };
     let devices = devices(shape.size())?;
     let mut mesh = layouts.mesh.arrange(&shape, &devices)?;
-    if let Some(own) = &module.mesh {
+    if let Some(annotated) = &module.mesh {
         ensure!(
-            own.size() == shape.size(),
+            annotated.size() == shape.size(),
             "{name} is annotated for {} devices, but --mesh has {}",
-            own.size(),
+            annotated.size(),
             shape.size()
         );
-        let ordered: Option<Vec<_>> =
-            own.devices().iter().map(|device| devices.get(device.id()).copied()).collect();
+        // Without --device-ids, the devices take the order that the program gives them.
         if layouts.mesh.device_ids.is_none() {
-            mesh = Mesh::with_shape(
-                ordered.context("the program's device ids are not 0 to their count")?,
-                shape,
-            )?;
+            let ordered: Option<Vec<_>> = annotated
+                .devices()
+                .iter()
+                .map(|device| devices.get(device.id()).copied())
+                .collect();
+            let ordered = ordered.context("the program's device ids are not 0 to their count")?;
+            mesh = Mesh::with_shape(ordered, shape)?;
         }
     }
+    apply_shard_flags(&mut module, layouts.shard, &mesh)?;
 
-    let (graph, mut names) = (&module.graph, Vec::new());
-    names.extend((0..graph.inputs().len()).map(|at| format!("arg{at}")));
-    names.extend((0..graph.outputs().len()).map(|at| format!("out{at}")));
+    let mut computation = Computation::new(module.graph, mesh);
+    computation.inputs = module.inputs;
+    computation.outputs = module.outputs;
+    layouts.search.apply(&mut computation.options, given_shape.is_some());
+    Ok(computation)
+}
+
+/// Replaces the constraint of each argument or result that a `--shard` names.
+fn apply_shard_flags(module: &mut Module, flags: &[(String, Spec)], mesh: &Mesh) -> Result<()> {
+    let inputs = module.graph.inputs().len();
+    let outputs = module.graph.outputs().len();
+    let mut names = Vec::new();
+    names.extend((0..inputs).map(|index| format!("arg{index}")));
+    names.extend((0..outputs).map(|index| format!("out{index}")));
     let mut constraints: Vec<_> = module.inputs.iter_mut().chain(&mut module.outputs).collect();
-    for (target, spec) in layouts.shard {
-        let Some(at) = names.iter().position(|own| own == target) else {
-            let (inputs, outputs) = (graph.inputs().len(), graph.outputs().len());
+    for (target, spec) in flags {
+        let Some(index) = names.iter().position(|name| name == target) else {
             let hint = suggest(target, names.iter().map(String::as_str));
             bail!(
                 "--shard names `{target}`, but `main` has {inputs} arguments and {outputs} results{hint}"
             );
         };
-        *constraints[at] = spec
-            .resolve(&mesh, constraints[at].dims.len())
-            .with_context(|| format!("--shard {target}"))?;
+        let rank = constraints[index].dims.len();
+        *constraints[index] =
+            spec.resolve(mesh, rank).with_context(|| format!("--shard {target}"))?;
     }
-
-    let mut computation = Computation::new(module.graph, mesh);
-    (computation.inputs, computation.outputs) = (module.inputs, module.outputs);
-    layouts.search.apply(&mut computation.options, given.is_some());
-    Ok(computation)
+    Ok(())
 }

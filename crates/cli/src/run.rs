@@ -1,6 +1,6 @@
 //! `meshloom run`: a StableHLO program on a mesh.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use meshloom::checkpoint::{TensorFile, TensorWriter};
@@ -42,12 +42,13 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: &Args, json: bool) -> Result<()> {
     args.backend.run(|runtime| {
-        let first = runtime.client().process() == 0;
-        if first {
+        let is_writer = runtime.client().process() == 0;
+        if is_writer {
             check_writable(&args.outputs)?;
         }
         let devices = if args.search.auto { runtime.default_mesh().size() } else { 1 };
-        let layouts = Layouts { mesh: &args.mesh, shard: &args.shard, search: &args.search, devices };
+        let layouts =
+            Layouts { mesh: &args.mesh, shard: &args.shard, search: &args.search, devices };
         let computation = load(&args.program, &layouts, |count| Ok(runtime.devices(count)?))?;
         let outputs = execute(args, runtime, computation)?;
         // A program that fails must leave the outputs of an earlier one alone.
@@ -55,23 +56,51 @@ pub(crate) fn run(args: &Args, json: bool) -> Result<()> {
             array.wait()?;
         }
 
-        let names = (0..).map(|at| format!("out{at}"));
-        let listing: Vec<_> = names.zip(&outputs).map(|(name, array)| (name, array.ty().clone())).collect();
-        let mut file = first.then(|| TensorWriter::create(&args.outputs, listing.clone())).transpose()?;
-        for array in &outputs {
-            let data = array.to_literal()?;
-            file.iter_mut().try_for_each(|file| file.write(&data))?;
-        }
-        file.map(TensorWriter::finish).transpose()?;
-
-        let rows = listing.iter().zip(&outputs).map(|((name, ty), array)| (name, ty, array.placement().spec()));
-        if json {
-            let outputs = rows.map(|(name, ty, spec)| json!({"name": name, "type": ty.to_string(), "sharding": spec.to_string()}));
-            return print(json!({"outputs": outputs.collect::<Vec<_>>(), "checked": args.check}));
-        }
-        let lines: String = rows.map(|(name, ty, spec)| format!("{name}: {ty} as {spec}\n")).collect();
-        print(lines + if args.check { "Every replica agrees with the reference." } else { "" })
+        write_outputs(&outputs, is_writer.then_some(&args.outputs))?;
+        report(&outputs, args.check, json)
     })
+}
+
+fn output_name(index: usize) -> String {
+    format!("out{index}")
+}
+
+/// Every process takes part in reading the outputs. The one that has a `path` writes them.
+fn write_outputs(outputs: &[Array], path: Option<&Path>) -> Result<()> {
+    let mut header = Vec::new();
+    for (index, array) in outputs.iter().enumerate() {
+        header.push((output_name(index), array.ty().clone()));
+    }
+    let mut file = path.map(|path| TensorWriter::create(path, header)).transpose()?;
+    for array in outputs {
+        let data = array.to_literal()?;
+        if let Some(file) = &mut file {
+            file.write(&data)?;
+        }
+    }
+    if let Some(file) = file {
+        file.finish()?;
+    }
+    Ok(())
+}
+
+fn report(outputs: &[Array], checked: bool, json: bool) -> Result<()> {
+    let mut entries = Vec::new();
+    let mut text = String::new();
+    for (index, array) in outputs.iter().enumerate() {
+        let name = output_name(index);
+        let ty = array.ty().to_string();
+        let spec = array.placement().spec().to_string();
+        text += &format!("{name}: {ty} as {spec}\n");
+        entries.push(json!({"name": name, "type": ty, "sharding": spec}));
+    }
+    if json {
+        return print(json!({"outputs": entries, "checked": checked}));
+    }
+    if checked {
+        text += "Every replica agrees with the reference.";
+    }
+    print(text)
 }
 
 fn execute(args: &Args, runtime: &Runtime, computation: Computation) -> Result<Vec<Array>> {
@@ -90,18 +119,15 @@ fn execute(args: &Args, runtime: &Runtime, computation: Computation) -> Result<V
 /// The arguments, of which nothing is read yet.
 fn inputs(args: &Args, computation: &Computation) -> Result<Vec<Tensor>> {
     let file = args.inputs.as_deref().map(TensorFile::open).transpose()?;
-    let input = |(name, ty): (&String, meshloom::ir::Type)| {
+    let types = computation.graph.types(computation.graph.inputs());
+    let mut inputs = Vec::new();
+    for (name, ty) in computation.names.iter().zip(types) {
         let file = file
             .as_ref()
             .with_context(|| format!("`main` takes `{name}` of {ty}, but there is no --inputs"))?;
         let given = file.ty(name)?;
         ensure!(*given == ty, "`{name}` is {given}, but `main` takes {ty}");
-        Ok(file.tensor(name, ty.dtype)?)
-    };
-    computation
-        .names
-        .iter()
-        .zip(computation.graph.types(computation.graph.inputs()))
-        .map(input)
-        .collect()
+        inputs.push(file.tensor(name, ty.dtype)?);
+    }
+    Ok(inputs)
 }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use meshloom::pipeline::{Action, Durations, Timetable, schedule_named};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::exit::print;
 
@@ -28,12 +28,15 @@ pub(crate) fn run(args: &Args, json: bool) -> Result<()> {
         Timetable::new(&*schedule_named(&args.schedule)?, args.ranks, args.microbatches)?;
     let simulation = timetable.simulate(Durations::default());
     if json {
-        let action = |own: &Action| json!({"kind": own.kind.letter(), "stage": own.stage, "microbatch": own.microbatch});
-        let actions: Vec<Vec<_>> =
-            timetable.actions().iter().map(|rank| rank.iter().map(action).collect()).collect();
-        return print(
-            json!({"actions": actions, "bubble": simulation.bubble, "peak_microbatches": simulation.peak_microbatches}),
-        );
+        let mut actions: Vec<Vec<_>> = Vec::new();
+        for rank in timetable.actions() {
+            actions.push(rank.iter().map(action_json).collect());
+        }
+        return print(json!({
+            "actions": actions,
+            "bubble": simulation.bubble,
+            "peak_microbatches": simulation.peak_microbatches,
+        }));
     }
     let held = simulation.peak_microbatches.iter().copied().fold(0.0, f64::max);
     print(format_args!(
@@ -41,4 +44,8 @@ pub(crate) fn run(args: &Args, json: bool) -> Result<()> {
          The ranks wait {:.1}% of the time, and the most microbatches whose activations one holds is {held}.",
         100.0 * simulation.bubble
     ))
+}
+
+fn action_json(action: &Action) -> Value {
+    json!({"kind": action.kind.letter(), "stage": action.stage, "microbatch": action.microbatch})
 }

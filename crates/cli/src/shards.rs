@@ -29,7 +29,8 @@ pub(crate) fn run(args: &Args, json: bool) -> Result<()> {
         .with_context(|| format!("--shape `{}` is not a list of sizes", args.shape))?;
     ensure!(shape.iter().all(|&size| size < 1 << 48), "a dimension must be less than 2^48");
     let placement = Placement::new(&mesh, args.spec.resolve(&mesh, shape.len())?.closed());
-    let (xla, padded) = (placement.to_xla(), placement.sharding().padded_shape(&shape));
+    let xla = placement.to_xla();
+    let padded = placement.sharding().padded_shape(&shape);
     if !json {
         return print(format!("{}Each shard is {padded:?}.\n{xla}", placement.picture(&shape)));
     }

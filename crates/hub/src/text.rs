@@ -10,6 +10,7 @@ use encoding_rs_io::{DecodeReaderBytes, DecodeReaderBytesBuilder};
 
 use crate::{Error, Result};
 
+/// The most decoded bytes that one piece reads, which bounds the memory for a file of any size.
 const PIECE_BYTES: u64 = 1 << 16;
 
 const NOT_UTF8: &str =

@@ -47,16 +47,19 @@ fn implementation(mut input: DeriveInput, module: &TokenStream) -> syn::Result<T
     let arms = match &input.data {
         Data::Struct(data) => vec![arm(&quote!(Self), &data.fields, &quote!(), module)?],
         Data::Enum(data) => {
-            let variant = |variant: &syn::Variant| {
+            let mut arms = Vec::new();
+            for variant in &data.variants {
                 let ident = &variant.ident;
-                let name = variant.ident.to_string();
-                arm(&quote!(Self::#ident), &variant.fields, &quote!(visitor.plain(&#name);), module)
-            };
-            data.variants.iter().map(variant).collect::<syn::Result<_>>()?
+                let name = ident.to_string();
+                let prologue = quote!(visitor.plain(&#name););
+                arms.push(arm(&quote!(Self::#ident), &variant.fields, &prologue, module)?);
+            }
+            arms
         }
         Data::Union(_) => return Err(syn::Error::new(input.span(), "a union cannot be a tree")),
     };
-    let (reads, writes): (Vec<_>, Vec<_>) = arms.into_iter().unzip();
+    let reads = arms.iter().map(|arm| &arm.visit);
+    let writes = arms.iter().map(|arm| &arm.for_each_mut);
     for parameter in input.generics.type_params_mut() {
         parameter.bounds.push(parse_quote!(#module::Tree));
     }
@@ -77,13 +80,19 @@ fn implementation(mut input: DeriveInput, module: &TokenStream) -> syn::Result<T
     })
 }
 
-/// The match arms of `visit` and `for_each_mut` for one struct or variant.
+/// What one struct or variant adds to the `match` of each method.
+struct Arm {
+    visit: TokenStream,
+    for_each_mut: TokenStream,
+}
+
+/// `prologue` is what `visit` does before the fields.
 fn arm(
     path: &TokenStream,
     fields: &Fields,
     prologue: &TokenStream,
     module: &TokenStream,
-) -> syn::Result<(TokenStream, TokenStream)> {
+) -> syn::Result<Arm> {
     let mut bindings = Vec::new();
     let mut reads = Vec::new();
     let mut writes = Vec::new();
@@ -111,7 +120,10 @@ fn arm(
         });
     }
     let pattern = quote!(#path { #(#bindings),* });
-    Ok((quote!(#pattern => { #prologue #(#reads)* }), quote!(#pattern => { #(#writes)* })))
+    Ok(Arm {
+        visit: quote!(#pattern => { #prologue #(#reads)* }),
+        for_each_mut: quote!(#pattern => { #(#writes)* }),
+    })
 }
 
 /// What `#[tree(..)]` says of a field.

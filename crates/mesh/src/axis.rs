@@ -5,7 +5,9 @@ use std::ops::Deref;
 
 use smallvec::SmallVec;
 
-/// One digit of a device's row-major position in a mesh: `position / stride % size`.
+/// A mesh axis, as the way to get a device's coordinate on it from the device's row-major position:
+/// `position / stride % size`. In the mesh `x=2,y=4`, `x` has stride 4 and `y` has stride 1, so the
+/// device at position 6 has `x = 1` and `y = 2`.
 ///
 /// A mesh axis, a part of one (a sub-axis) and a run of neighbouring axes all have this form, so
 /// the compiler needs no names, and its work does not grow with the number of devices.
@@ -16,7 +18,7 @@ pub struct Axis {
 }
 
 impl Axis {
-    /// The digit that takes `size` values and changes every `stride` positions.
+    /// The axis of `size` devices whose coordinate changes every `stride` positions.
     pub fn new(stride: usize, size: usize) -> Self {
         let narrow = |n: usize| u32::try_from(n.max(1)).unwrap_or(u32::MAX);
         Self { stride: narrow(stride), size: narrow(size) }
@@ -32,7 +34,7 @@ impl Axis {
         self.stride as usize
     }
 
-    /// The distance after which the digit repeats.
+    /// The distance after which the coordinate repeats.
     pub fn period(self) -> usize {
         self.stride() * self.size()
     }
@@ -48,13 +50,13 @@ impl Axis {
         (Self::new(self.stride() * minor, major), Self::new(self.stride(), minor))
     }
 
-    /// Whether one digit says something about the other, so that one tensor cannot use both.
+    /// Whether the two coordinates depend on each other, so that one tensor cannot use both.
     pub fn overlaps(self, other: Self) -> bool {
         let above = |high: Self, low: Self| high.stride().is_multiple_of(low.period());
         self.size > 1 && other.size > 1 && !above(self, other) && !above(other, self)
     }
 
-    /// Whether the axis is `other`, or a digit of it.
+    /// Whether the axis is `other`, or a sub-axis of it.
     pub fn within(self, other: Self) -> bool {
         self.stride.is_multiple_of(other.stride) && other.period().is_multiple_of(self.period())
     }
@@ -90,7 +92,7 @@ impl fmt::Debug for Axis {
 pub struct Axes(SmallVec<[Axis; 2]>);
 
 impl Axes {
-    /// Appends `axis` as the most minor digit.
+    /// Appends `axis` as the most minor axis.
     pub fn push(&mut self, axis: Axis) {
         match self.0.last_mut() {
             _ if axis.size == 1 => {}
@@ -129,7 +131,7 @@ impl Axes {
 
     /// Whether any of the axes overlaps `axis`.
     pub fn overlaps(&self, axis: Axis) -> bool {
-        self.iter().any(|own| own.overlaps(axis))
+        self.iter().any(|member| member.overlaps(axis))
     }
 
     /// What is left when everything that overlaps `others` is taken out.
@@ -169,7 +171,9 @@ impl From<Axis> for Axes {
 
 impl Extend<Axis> for Axes {
     fn extend<I: IntoIterator<Item = Axis>>(&mut self, axes: I) {
-        axes.into_iter().for_each(|axis| self.push(axis));
+        for axis in axes {
+            self.push(axis);
+        }
     }
 }
 

@@ -38,8 +38,11 @@ impl Mesh {
     pub fn with_shape(devices: impl IntoIterator<Item = Device>, shape: MeshShape) -> Result<Self> {
         let devices: Vec<_> = devices.into_iter().take(MAX_DEVICES + 1).collect();
         if devices.len() != shape.size() {
-            let (needed, given) = (shape.size(), devices.len());
-            return Err(Error::DeviceCount { shape: shape.to_string(), needed, given });
+            return Err(Error::DeviceCount {
+                shape: shape.to_string(),
+                needed: shape.size(),
+                given: devices.len(),
+            });
         }
         if let Some(&other) = devices.iter().find(|d| d.backend() != devices[0].backend()) {
             return Err(Error::MixedBackends(devices[0], other));
@@ -66,19 +69,32 @@ impl Mesh {
         devices: impl IntoIterator<Item = Device>,
         axes: impl IntoIterator<Item = (impl Into<String>, usize, usize)>,
     ) -> Result<Self> {
-        let axes: Vec<(String, _, _)> = axes.into_iter().map(|a| (a.0.into(), a.1, a.2)).collect();
-        let listed = Self::new(devices, axes.iter().map(|a| (&a.0, a.1.saturating_mul(a.2))))?;
-        let island_size: usize = axes.iter().map(|axis| axis.2).product();
-        let device_at = |position| {
-            let (mut island, mut member) = (0, 0);
-            for (index, (_, across, within)) in axes.iter().enumerate() {
-                let at = listed.axis(index).index(position);
-                island = island * across + at / within;
-                member = member * within + at % within;
+        struct Extent {
+            across: usize,
+            within: usize,
+        }
+        let mut sizes = Vec::new();
+        let mut extents = Vec::new();
+        for (name, across, within) in axes {
+            sizes.push((name.into(), across.saturating_mul(within)));
+            extents.push(Extent { across, within });
+        }
+        let listed = Self::new(devices, sizes)?;
+        let island_size: usize = extents.iter().map(|extent| extent.within).product();
+
+        let mut arranged = Vec::new();
+        for position in 0..listed.size() {
+            // The major part of each coordinate picks the island, and the minor part its member.
+            let mut island = 0;
+            let mut member = 0;
+            for (axis, Extent { across, within }) in listed.axes().zip(&extents) {
+                let coordinate = axis.index(position);
+                island = island * across + coordinate / within;
+                member = member * within + coordinate % within;
             }
-            listed.devices()[island * island_size + member]
-        };
-        Self::with_shape((0..listed.size()).map(device_at), listed.shape().clone())
+            arranged.push(listed.devices()[island * island_size + member]);
+        }
+        Self::with_shape(arranged, listed.shape().clone())
     }
 
     /// The names and sizes of the axes.
@@ -103,7 +119,7 @@ impl Mesh {
 
     /// Where `device` lies, if it is in the mesh.
     pub fn position(&self, device: Device) -> Option<usize> {
-        self.devices().iter().position(|&own| own == device)
+        self.devices().iter().position(|&member| member == device)
     }
 
     /// Axis `index`, which must be less than the rank.
@@ -126,7 +142,7 @@ impl Mesh {
     pub fn find_axis(&self, name: &str) -> Result<usize> {
         let names = || (0..self.rank()).map(|index| self.axis_name(index));
         let numbered = name.parse().ok().filter(|&index| index < self.rank());
-        names().position(|own| own == name).or(numbered).ok_or_else(|| Error::UnknownAxis {
+        names().position(|known| known == name).or(numbered).ok_or_else(|| Error::UnknownAxis {
             name: name.into(),
             shape: self.to_string(),
             hint: suggest(name, names().filter(|_| name.len() > 1)),
@@ -135,31 +151,42 @@ impl Mesh {
 
     /// The axis or sub-axis that `name` stands for, as [`axis_names`](Self::axis_names) spells it.
     pub fn named_axis(&self, name: &str) -> Result<Axis> {
-        let sub_axis = || {
-            let [whole, before, size] = name.split(':').collect::<Vec<_>>()[..] else {
-                return None;
-            };
-            let whole = self.axis(self.find_axis(whole).ok()?);
-            let (before, size): (usize, usize) = (before.parse().ok()?, size.parse().ok()?);
-            let divides = whole.size().is_multiple_of(before.checked_mul(size)?);
-            divides.then(|| whole.split(before).1.split(size).0)
-        };
-        sub_axis().map_or_else(|| Ok(self.axis(self.find_axis(name)?)), Ok)
+        match self.sub_axis(name) {
+            Some(axis) => Ok(axis),
+            None => Ok(self.axis(self.find_axis(name)?)),
+        }
+    }
+
+    /// Reads `axis:before:size`.
+    fn sub_axis(&self, name: &str) -> Option<Axis> {
+        let [whole, before, size] = name.split(':').collect::<Vec<_>>()[..] else { return None };
+        let whole = self.axis(self.find_axis(whole).ok()?);
+        let before: usize = before.parse().ok()?;
+        let size: usize = size.parse().ok()?;
+        if !whole.size().is_multiple_of(before.checked_mul(size)?) {
+            return None;
+        }
+        let (_, rest) = whole.split(before);
+        let (sub_axis, _) = rest.split(size);
+        Some(sub_axis)
     }
 
     /// Names for `axes`, major first. A run of joined axes gives one name for each, and
-    /// `x:2:4` is the digit of size 4 in axis `x` that follows a major digit of size 2.
+    /// `x:2:4` is the sub-axis of size 4 in axis `x` that follows a major one of size 2.
     pub fn axis_names(&self, axes: &[Axis]) -> Vec<String> {
-        let own: Vec<_> = self.axes().collect();
-        let name = |piece: Axis| match own.iter().position(|&axis| piece.within(axis)) {
-            Some(index) if own[index] == piece => self.axis_name(index).to_owned(),
-            Some(index) => {
-                let before = own[index].period() / piece.period();
-                format!("{}:{before}:{}", self.axis_name(index), piece.size())
-            }
-            None => format!("{piece:?}"),
-        };
-        axes.iter().flat_map(|axis| axis.pieces(&own)).map(name).collect()
+        let mesh_axes: Vec<_> = self.axes().collect();
+        let mut names = Vec::new();
+        for piece in axes.iter().flat_map(|axis| axis.pieces(&mesh_axes)) {
+            names.push(match mesh_axes.iter().position(|&axis| piece.within(axis)) {
+                Some(index) if mesh_axes[index] == piece => self.axis_name(index).to_owned(),
+                Some(index) => {
+                    let before = mesh_axes[index].period() / piece.period();
+                    format!("{}:{before}:{}", self.axis_name(index), piece.size())
+                }
+                None => format!("{piece:?}"),
+            });
+        }
+        names
     }
 
     /// The devices at `index` along axis `axis`, as a mesh without that axis.

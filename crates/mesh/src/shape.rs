@@ -54,7 +54,9 @@ impl MeshShape {
         let mut axes = self.axes.clone();
         axes.remove(index);
         if !self.is_named() {
-            axes.iter_mut().enumerate().for_each(|(i, axis)| axis.0 = i.to_string());
+            for (index, (name, _)) in axes.iter_mut().enumerate() {
+                *name = index.to_string();
+            }
         }
         Self { axes }
     }

@@ -13,6 +13,10 @@ pub struct Link {
     pub latency: f64,
 }
 
+/// The seconds that a collective is assumed to take at least, within an island and between islands.
+const FAST_LATENCY: f64 = 5e-6;
+const SLOW_LATENCY: f64 = 50e-6;
+
 /// The figures of one kind of device and its network.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -48,8 +52,8 @@ impl Target {
             flops_bf16: 170e9,
             memory_bandwidth: 25e9,
             island: usize::MAX,
-            fast: Link { bandwidth: 10e9, latency: 5e-6 },
-            slow: Link { bandwidth: 1e9, latency: 50e-6 },
+            fast: Link { bandwidth: 10e9, latency: FAST_LATENCY },
+            slow: Link { bandwidth: 1e9, latency: SLOW_LATENCY },
         }
     }
 
@@ -126,8 +130,8 @@ impl FromStr for Target {
             flops_bf16: chip.flops_bf16,
             memory_bandwidth: chip.memory_bandwidth,
             island: if kind == "gpu" { sizes[1] } else { devices / sizes[chip.rank] },
-            fast: Link { bandwidth: chip.links[0], latency: 5e-6 },
-            slow: Link { bandwidth: chip.links[1], latency: 50e-6 },
+            fast: Link { bandwidth: chip.fast_bandwidth, latency: FAST_LATENCY },
+            slow: Link { bandwidth: chip.slow_bandwidth, latency: SLOW_LATENCY },
         })
     }
 }
@@ -141,55 +145,74 @@ struct Chip {
     flops_f32: f64,
     flops_bf16: f64,
     memory_bandwidth: f64,
-    /// Bytes a second sent within an island, and between islands.
-    links: [f64; 2],
+    /// Bytes a second sent within an island.
+    fast_bandwidth: f64,
+    /// Bytes a second sent between islands.
+    slow_bandwidth: f64,
 }
 
-impl Chip {
-    /// A TPU takes six passes of bfloat16 for a product in full `f32`.
-    const fn tpu(
-        name: &'static str,
-        rank: usize,
-        memory: u64,
-        flops: f64,
-        memory_bandwidth: f64,
-        links: [f64; 2],
-    ) -> Self {
-        Self {
-            name,
-            rank,
-            memory,
-            flops_f32: flops / 6.0,
-            flops_bf16: flops,
-            memory_bandwidth,
-            links,
-        }
-    }
-
-    const fn gpu(
-        name: &'static str,
-        memory: u64,
-        flops: [f64; 2],
-        memory_bandwidth: f64,
-        links: [f64; 2],
-    ) -> Self {
-        Self {
-            name,
-            rank: 2,
-            memory,
-            flops_f32: flops[0],
-            flops_bf16: flops[1],
-            memory_bandwidth,
-            links,
-        }
-    }
-}
+/// A TPU takes so many passes of bfloat16 for a product in full `f32`.
+const TPU_F32_PASSES: f64 = 6.0;
 
 const CHIPS: [Chip; 6] = [
-    Chip::tpu("tpu:v4", 3, 32_700_000_000, 275e12, 1.2e12, [90e9, 6.25e9]),
-    Chip::tpu("tpu:v5e", 2, 16_900_000_000, 197e12, 0.81e12, [90e9, 3.125e9]),
-    Chip::tpu("tpu:v5p", 3, 102_800_000_000, 459e12, 2.8e12, [180e9, 6.25e9]),
-    Chip::tpu("tpu:v6e", 2, 33_500_000_000, 920e12, 1.6e12, [180e9, 3.125e9]),
-    Chip::gpu("gpu:a100", 85_100_068_864, [19.5e12, 312e12], 2.039e12, [300e9, 25e9]),
-    Chip::gpu("gpu:h100", 84_942_979_072, [66.9e12, 990e12], 3.352e12, [450e9, 50e9]),
+    Chip {
+        name: "tpu:v4",
+        rank: 3,
+        memory: 32_700_000_000,
+        flops_f32: 275e12 / TPU_F32_PASSES,
+        flops_bf16: 275e12,
+        memory_bandwidth: 1.2e12,
+        fast_bandwidth: 90e9,
+        slow_bandwidth: 6.25e9,
+    },
+    Chip {
+        name: "tpu:v5e",
+        rank: 2,
+        memory: 16_900_000_000,
+        flops_f32: 197e12 / TPU_F32_PASSES,
+        flops_bf16: 197e12,
+        memory_bandwidth: 0.81e12,
+        fast_bandwidth: 90e9,
+        slow_bandwidth: 3.125e9,
+    },
+    Chip {
+        name: "tpu:v5p",
+        rank: 3,
+        memory: 102_800_000_000,
+        flops_f32: 459e12 / TPU_F32_PASSES,
+        flops_bf16: 459e12,
+        memory_bandwidth: 2.8e12,
+        fast_bandwidth: 180e9,
+        slow_bandwidth: 6.25e9,
+    },
+    Chip {
+        name: "tpu:v6e",
+        rank: 2,
+        memory: 33_500_000_000,
+        flops_f32: 920e12 / TPU_F32_PASSES,
+        flops_bf16: 920e12,
+        memory_bandwidth: 1.6e12,
+        fast_bandwidth: 180e9,
+        slow_bandwidth: 3.125e9,
+    },
+    Chip {
+        name: "gpu:a100",
+        rank: 2,
+        memory: 85_100_068_864,
+        flops_f32: 19.5e12,
+        flops_bf16: 312e12,
+        memory_bandwidth: 2.039e12,
+        fast_bandwidth: 300e9,
+        slow_bandwidth: 25e9,
+    },
+    Chip {
+        name: "gpu:h100",
+        rank: 2,
+        memory: 84_942_979_072,
+        flops_f32: 66.9e12,
+        flops_bf16: 990e12,
+        memory_bandwidth: 3.352e12,
+        fast_bandwidth: 450e9,
+        slow_bandwidth: 50e9,
+    },
 ];

@@ -7,7 +7,8 @@
 //! use meshloom_tensor::{Rng, Tensor, Tree};
 //!
 //! let runtime = meshloom_runtime::Runtime::new("reference")?;
-//! let (_current, mesh) = (runtime.enter(), runtime.mesh("tensor=2")?);
+//! let _current = runtime.enter();
+//! let mesh = runtime.mesh("tensor=2")?;
 //! let json = r#"{"model_type": "gpt2", "vocab_size": 11, "n_embd": 8, "n_head": 2, "n_layer": 1}"#;
 //! let model = LanguageModel::new(&Config::parse(json, "a string".as_ref())?, &mut Rng::new(0))?;
 //! let model = model.shard(&mesh, &model.layout(&mesh))?;

@@ -5,7 +5,7 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
-use meshloom_mesh::{Device, Mesh};
+use meshloom_mesh::{Axes, Device, Mesh};
 
 use crate::{Sharding, Spec};
 
@@ -17,25 +17,49 @@ use crate::{Sharding, Spec};
 #[derive(Clone)]
 pub struct Placement {
     id: u32,
-    layout: Arc<(Mesh, Sharding)>,
+    layout: Arc<MeshSharding>,
 }
 
-/// The number of parts of each dimension and of the pending sum, and each device's part.
-type Canonical = (Vec<usize>, Vec<(Device, usize)>);
+struct MeshSharding {
+    mesh: Mesh,
+    sharding: Sharding,
+}
+
+/// What equal placements have in common, whatever their meshes.
+#[derive(PartialEq, Eq, Hash)]
+struct Canonical {
+    /// The number of parts of each dimension, and then of the partial sum.
+    part_counts: Vec<usize>,
+    /// Each device with the index of its part, sorted by device.
+    parts: Vec<(Device, usize)>,
+}
+
+impl Canonical {
+    fn of(mesh: &Mesh, sharding: &Sharding) -> Self {
+        let splits = || sharding.dims.iter().chain([&sharding.pending]);
+        let mut parts = Vec::with_capacity(mesh.size());
+        for (position, &device) in mesh.devices().iter().enumerate() {
+            parts.push((device, part_index(splits(), position)));
+        }
+        parts.sort_unstable();
+        Self { part_counts: splits().map(Axes::size).collect(), parts }
+    }
+}
+
+/// The row-major index, in the grid of parts that `splits` make, of the device at `position`.
+fn part_index<'a>(splits: impl Iterator<Item = &'a Axes>, position: usize) -> usize {
+    splits.fold(0, |index, axes| index * axes.size() + axes.index(position))
+}
 
 impl Placement {
     /// `sharding` on the devices of `mesh`.
     pub fn new(mesh: &Mesh, sharding: Sharding) -> Self {
         static IDS: LazyLock<Mutex<HashMap<Canonical, u32>>> = LazyLock::new(Mutex::default);
-        let splits = || sharding.dims.iter().chain([&sharding.pending]);
-        let part = |position| splits().fold(0, |n, axes| n * axes.size() + axes.index(position));
-        let mut owners: Vec<_> = mesh.devices().iter().copied().zip((0..).map(part)).collect();
-        owners.sort_unstable();
-        let canonical = (splits().map(|axes| axes.size()).collect(), owners);
+        let canonical = Canonical::of(mesh, &sharding);
         let mut ids = IDS.lock().unwrap_or_else(PoisonError::into_inner);
         let next = ids.len() as u32;
         let id = *ids.entry(canonical).or_insert(next);
-        Self { id, layout: Arc::new((mesh.clone(), sharding)) }
+        Self { id, layout: Arc::new(MeshSharding { mesh: mesh.clone(), sharding }) }
     }
 
     /// A whole copy of a tensor of `rank` dimensions on every device of `mesh`.
@@ -50,12 +74,12 @@ impl Placement {
 
     /// The mesh that the placement was made with.
     pub fn mesh(&self) -> &Mesh {
-        &self.layout.0
+        &self.layout.mesh
     }
 
     /// The sharding on [`mesh`](Self::mesh).
     pub fn sharding(&self) -> &Sharding {
-        &self.layout.1
+        &self.layout.sharding
     }
 
     /// The splits, by the names of the mesh's axes.
@@ -68,8 +92,10 @@ impl Placement {
         if mesh.devices() == self.mesh().devices() {
             return Some(self.sharding().clone());
         }
-        let sharding = crate::XlaSharding::from(self).resolve(mesh, self.sharding().dims.len());
-        sharding.ok().map(|found| found.closed()).filter(|s| Self::new(mesh, s.clone()) == *self)
+        // XLA's form lists each device's shard without naming any axis.
+        let rank = self.sharding().dims.len();
+        let sharding = crate::XlaSharding::from(self).resolve(mesh, rank).ok()?.closed();
+        (Self::new(mesh, sharding.clone()) == *self).then_some(sharding)
     }
 
     /// The devices that hold each shard, sorted, with the shards in row-major order.
@@ -77,10 +103,11 @@ impl Placement {
         let dims = &self.sharding().dims;
         let mut holders = vec![Vec::new(); dims.iter().map(|axes| axes.size()).product()];
         for (position, &device) in self.mesh().devices().iter().enumerate() {
-            let shard = dims.iter().fold(0, |n, axes| n * axes.size() + axes.index(position));
-            holders[shard].push(device);
+            holders[part_index(dims.iter(), position)].push(device);
         }
-        holders.iter_mut().for_each(|replicas| replicas.sort_unstable());
+        for replicas in &mut holders {
+            replicas.sort_unstable();
+        }
         holders
     }
 }
@@ -101,7 +128,8 @@ impl Hash for Placement {
 
 impl fmt::Display for Placement {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (mesh, pending) = (self.mesh(), &self.sharding().pending);
+        let mesh = self.mesh();
+        let pending = &self.sharding().pending;
         if let [device] = mesh.devices() {
             return write!(f, "{device}");
         }
@@ -135,7 +163,8 @@ mod tests {
 
     #[test]
     fn placements_are_equal_when_each_device_holds_the_same() {
-        let (plain, mixed) = ([0, 1, 2, 3], [2, 0, 3, 1]);
+        let plain = [0, 1, 2, 3];
+        let mixed = [2, 0, 3, 1];
         assert_eq!(placed(plain, "x=4,y=1", "(_,y)"), placed(mixed, "2,2", "(_,_)"));
         assert_eq!(placed(plain, "x=4", "(x,_)"), placed(plain, "a=2,b=2", "((a,b),_)"));
         assert_ne!(placed(plain, "x=4", "(x,_)"), placed(mixed, "x=4", "(x,_)"));

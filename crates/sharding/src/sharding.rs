@@ -11,7 +11,8 @@ use meshloom_mesh::{Axes, Axis};
 pub struct Sharding {
     /// For each dimension, the axes that split it.
     pub dims: Vec<Axes>,
-    /// The axes along which devices hold addends that are yet to be summed, in mesh order.
+    /// The axes along which devices hold partial sums, which an all-reduce would add up. They are in
+    /// mesh order.
     pub pending: Axes,
 }
 

@@ -69,21 +69,31 @@ impl Spec {
         if self.0.len() != rank {
             return Err(Error::Rank { spec: self.to_string(), entries: self.0.len(), rank });
         }
+        let mut used_axes: Vec<Axis> = Vec::new();
         // Axes of size 1 overlap nothing, so repeats of those show only in their indices.
-        let mut used: Vec<(Axis, Option<usize>)> = Vec::new();
-        let mut claim = |name: &String| {
-            let (axis, index) = (mesh.named_axis(name)?, mesh.find_axis(name).ok());
-            if used.iter().any(|&(a, i)| a.overlaps(axis) || (index.is_some() && i == index)) {
-                return Err(Error::RepeatedAxis { spec: self.to_string(), axis: name.clone() });
+        let mut used_indices = Vec::new();
+        let mut dims = Vec::new();
+        for entry in &self.0 {
+            let Entry::Axes(names) = entry else {
+                dims.push(None);
+                continue;
+            };
+            let mut axes = Axes::default();
+            for name in names {
+                let axis = mesh.named_axis(name)?;
+                let index = mesh.find_axis(name).ok();
+                let is_repeated = used_axes.iter().any(|used| used.overlaps(axis))
+                    || index.is_some_and(|index| used_indices.contains(&index));
+                if is_repeated {
+                    return Err(Error::RepeatedAxis { spec: self.to_string(), axis: name.clone() });
+                }
+                used_axes.push(axis);
+                used_indices.extend(index);
+                axes.push(axis);
             }
-            used.push((axis, index));
-            Ok(axis)
-        };
-        let dims = self.0.iter().map(|entry| match entry {
-            Entry::Open => Ok(None),
-            Entry::Axes(names) => names.iter().map(&mut claim).collect::<Result<Axes>>().map(Some),
-        });
-        Ok(Constraint { dims: dims.collect::<Result<_>>()? })
+            dims.push(Some(axes));
+        }
+        Ok(Constraint { dims })
     }
 }
 

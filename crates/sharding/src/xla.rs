@@ -53,16 +53,23 @@ impl XlaSharding {
             text: self.to_string(),
             cause: format!("it does not follow the axes and devices of the mesh `{mesh}`"),
         };
-        let slots: HashMap<usize, usize> = ids.iter().copied().zip(0..).collect();
-        let slots: Option<Vec<_>> = mesh.devices().iter().map(|d| slots.get(&d.id())).collect();
-        let slots = slots.filter(|slots| slots.len() == ids.len()).ok_or_else(misfit)?;
+        // Where each of the mesh's devices is in the list of ids.
+        let slot_of_id: HashMap<usize, usize> = ids.iter().copied().zip(0..).collect();
+        let mut slots = Vec::new();
+        for device in mesh.devices() {
+            slots.push(*slot_of_id.get(&device.id()).ok_or_else(misfit)?);
+        }
+        if slots.len() != ids.len() {
+            return Err(misfit());
+        }
+        let mut dims = Vec::new();
         let mut stride = ids.len();
-        let dim = |&parts: &usize| {
+        for &parts in tiles {
             stride /= parts;
-            let tile: Vec<_> = slots.iter().map(|&slot| slot / stride % parts).collect();
-            digits(&tile, parts).map(Some).ok_or_else(misfit)
-        };
-        Ok(Constraint { dims: tiles.iter().map(dim).collect::<Result<_>>()? })
+            let tile: Vec<_> = slots.iter().map(|slot| slot / stride % parts).collect();
+            dims.push(Some(axes_of_tiles(&tile, parts).ok_or_else(misfit)?));
+        }
+        Ok(Constraint { dims })
     }
 
     /// A mesh on which all of `shardings` resolve, or `None` if none of them lists devices.
@@ -86,8 +93,12 @@ impl XlaSharding {
             let sizes = line.axis(0).pieces(&used).into_iter().map(Axis::size);
             Ok(Some(Mesh::unnamed(line.devices().iter().copied(), sizes)?))
         };
-        let first = mesh_in(&ascending);
-        orders.into_iter().fold(first, |found, order| found.or_else(|_| mesh_in(order)))
+        // Ids in ascending order make the plainest mesh. Failing that, try each sharding's order.
+        let mut found = mesh_in(&ascending);
+        for order in orders {
+            found = found.or_else(|_| mesh_in(order));
+        }
+        found
     }
 
     fn ids(&self) -> Option<&[usize]> {
@@ -99,8 +110,13 @@ impl XlaSharding {
 }
 
 /// The axes whose joint index at each position is `tile[position]`, if there are such.
-fn digits(tile: &[usize], parts: usize) -> Option<Axes> {
-    let (mut minor_first, mut weight) = (Vec::new(), 1);
+///
+/// They are found from the most minor on. One step along the next axis adds `weight` to the tile's
+/// index, so the first position with that index is its stride, and the steps that go on adding
+/// `weight` bound its size.
+fn axes_of_tiles(tile: &[usize], parts: usize) -> Option<Axes> {
+    let mut minor_first = Vec::new();
+    let mut weight = 1;
     while weight < parts {
         let stride = tile.iter().position(|&index| index == weight)?;
         let run = (0..).take_while(|k| tile.get(k * stride) == Some(&(k * weight))).count();
@@ -133,7 +149,8 @@ impl fmt::Display for XlaSharding {
             Form::Unknown => f.write_str("{unknown}"),
             Form::Tiled { tiles, ids } => {
                 let replicas = ids.len() / tiles.iter().product::<usize>();
-                let (grid, ids) = (commas(tiles), commas(ids));
+                let grid = commas(tiles);
+                let ids = commas(ids);
                 match replicas {
                     1 => write!(f, "{{devices=[{grid}]{ids}}}"),
                     _ => write!(f, "{{devices=[{grid},{replicas}]{ids} last_tile_dim_replicate}}"),
@@ -175,7 +192,7 @@ fn parse(text: &str) -> Result<Form, String> {
     let mut distinct = ids.clone();
     distinct.sort_unstable();
     distinct.dedup();
-    if (ids.len(), distinct.len()) != (count, count) {
+    if ids.len() != count || distinct.len() != count {
         return Err(format!("the tiles need {count} different devices"));
     }
     Ok(Form::Tiled { tiles, ids })

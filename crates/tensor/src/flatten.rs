@@ -1,9 +1,10 @@
-//! From a web of lazy tensors to a graph.
+//! From lazy tensors to a graph: a depth-first search finds the ops that they depend on, and each
+//! op's own small graph is then inlined, in the order in which the ops were written.
 
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 use meshloom_ir::{Builder, Graph, Source, Value};
 use meshloom_mesh::Mesh;
 
@@ -16,58 +17,74 @@ pub(crate) struct Web {
     /// In the order in which they were written.
     pub(crate) nodes: Vec<Arc<Node>>,
     pub(crate) leaves: Vec<Tensor>,
-    /// How each tensor that the search met gets its value. Holding it keeps its address unique.
-    links: HashMap<*const Cell, (Tensor, Link)>,
+    visited: HashMap<*const Cell, Visited>,
 }
 
-enum Link {
+/// A tensor that the search met.
+struct Visited {
+    /// Holding it keeps its address unique.
+    tensor: Tensor,
+    producer: Producer,
+}
+
+/// Where a tensor gets its value.
+enum Producer {
     Leaf,
-    Result(*const Node, usize),
+    Node { node: *const Node, result: usize },
     Alias(Tensor),
 }
 
 /// A graph's value, and the latest parameter that it depends on.
 #[derive(Clone)]
-struct Traced {
+struct GraphValue {
     value: Value,
-    parameter: Option<(usize, Arc<str>)>,
+    parameter: Option<ParameterUse>,
 }
 
-/// The time of a parameter itself, which each op that reads it replaces by its own.
-const WHEN_USED: usize = usize::MAX;
+#[derive(Clone)]
+struct ParameterUse {
+    path: Arc<str>,
+    /// The index of the node that read the parameter.
+    read_at: usize,
+}
+
+/// The `read_at` of a parameter itself. It is later than any other, and each node that reads the
+/// parameter replaces it by its own index.
+const NOT_YET_READ: usize = usize::MAX;
 
 impl Web {
     /// Searches back from `outputs`. With `since`, it stops at arguments and at all that was made
     /// before then; without, it sees through arguments to the tensors that they stand for.
     #[track_caller]
     pub(crate) fn of(outputs: &[Tensor], since: Option<u64>) -> Result<Self> {
-        let (mut web, mut seen) = (Self::default(), hashbrown::HashSet::new());
+        let mut web = Self::default();
+        let mut seen = HashSet::new();
         let mut stack: Vec<_> = outputs.iter().rev().cloned().collect();
         while let Some(tensor) = stack.pop() {
-            if web.links.contains_key(&Arc::as_ptr(&tensor.0)) {
+            if web.visited.contains_key(&Arc::as_ptr(&tensor.0)) {
                 continue;
             }
-            let link = match &*tensor.state() {
+            let producer = match &*tensor.state() {
                 State::Failed(error) => return Err((**error).clone()),
                 State::Pending { node, index } if since.is_none_or(|start| node.born > start) => {
                     if seen.insert(Arc::as_ptr(node)) {
                         stack.extend(node.operands.iter().rev().cloned());
                         web.nodes.push(node.clone());
                     }
-                    Link::Result(Arc::as_ptr(node), *index)
+                    Producer::Node { node: Arc::as_ptr(node), result: *index }
                 }
                 State::Argument(value) if since.is_none() => {
                     let problem = "a value cannot be read inside `scan`, `cond`, `shard_map` or an op of your own";
                     let Some(value) = value else { return Err(Error::invalid(problem)) };
                     stack.push(value.clone());
-                    Link::Alias(value.clone())
+                    Producer::Alias(value.clone())
                 }
                 _ => {
                     web.leaves.push(tensor.clone());
-                    Link::Leaf
+                    Producer::Leaf
                 }
             };
-            web.links.insert(Arc::as_ptr(&tensor.0), (tensor, link));
+            web.visited.insert(Arc::as_ptr(&tensor.0), Visited { tensor, producer });
         }
         web.nodes.sort_unstable_by_key(|node| node.born);
         Ok(web)
@@ -75,43 +92,49 @@ impl Web {
 
     /// The results that something outside the web still holds, and would have to compute again.
     pub(crate) fn held_elsewhere(&self) -> Vec<Tensor> {
-        let mut uses = HashMap::<_, usize>::new();
+        // A tensor with more handles than the web accounts for has one outside.
+        let mut handles = HashMap::<_, usize>::new();
         let operands = self.nodes.iter().flat_map(|node| &node.operands);
-        for tensor in operands.chain(self.links.values().map(|(tensor, _)| tensor)) {
-            *uses.entry(Arc::as_ptr(&tensor.0)).or_default() += 1;
+        for tensor in operands.chain(self.visited.values().map(|visited| &visited.tensor)) {
+            *handles.entry(Arc::as_ptr(&tensor.0)).or_default() += 1;
         }
-        let results = self.nodes.iter().filter_map(|node| node.results.get()).flatten();
-        let held = results
-            .filter(|cell| cell.strong_count() > uses.get(&cell.as_ptr()).copied().unwrap_or(0));
-        let pending = |tensor: &Tensor| matches!(*tensor.state(), State::Pending { .. });
-        held.filter_map(|cell| cell.upgrade().map(Tensor::of_cell)).filter(pending).collect()
+        let mut held = Vec::new();
+        for cell in self.nodes.iter().filter_map(|node| node.results.get()).flatten() {
+            let inside = handles.get(&cell.as_ptr()).copied().unwrap_or(0);
+            if cell.strong_count() > inside
+                && let Some(cell) = cell.upgrade()
+                && matches!(*cell.state(), State::Pending { .. })
+            {
+                held.push(Tensor::of_cell(cell));
+            }
+        }
+        held
     }
 
     /// The mesh of the last mark, and the nodes whose marks are on other devices.
     pub(crate) fn mesh(&self) -> (Option<&Mesh>, Vec<&Node>) {
         let mesh = self.nodes.iter().rev().find_map(|node| node.mesh.as_ref());
-        let differs = |own: &Mesh| mesh.is_some_and(|mesh| mesh.devices() != own.devices());
-        (
-            mesh,
-            self.nodes
-                .iter()
-                .filter(|node| node.mesh.as_ref().is_some_and(differs))
-                .map(|n| &**n)
-                .collect(),
-        )
+        let mut elsewhere = Vec::new();
+        for node in &self.nodes {
+            if let (Some(marked), Some(mesh)) = (&node.mesh, mesh)
+                && marked.devices() != mesh.devices()
+            {
+                elsewhere.push(&**node);
+            }
+        }
+        (mesh, elsewhere)
     }
 
     /// The one mesh of all marks.
     pub(crate) fn only_mesh(&self) -> Result<Option<Mesh>> {
-        let (mesh, strays) = self.mesh();
-        let Some(stray) = strays.first() else { return Ok(mesh.cloned()) };
-        let (own, other) = (stray.mesh.iter().next(), mesh);
+        let (mesh, elsewhere) = self.mesh();
+        let Some(node) = elsewhere.first() else { return Ok(mesh.cloned()) };
         let problem = format!(
             "the marks of one function must list the same devices in the same order, not {:?} and {:?}",
-            own.map_or(&[][..], Mesh::devices),
-            other.map_or(&[][..], Mesh::devices),
+            node.mesh.as_ref().map_or(&[][..], Mesh::devices),
+            mesh.map_or(&[][..], Mesh::devices),
         );
-        Err(Error::Invalid { place: stray.origin.source.clone(), problem })
+        Err(Error::Invalid { place: node.origin.source.clone(), problem })
     }
 
     /// The graph from `inputs`, which include the leaves, to `outputs`. An input with a path is a
@@ -124,51 +147,56 @@ impl Web {
         let mut b = Builder::new();
         let mut values = Values { web: self, leaves: HashMap::new(), results: HashMap::new() };
         for (tensor, path) in inputs {
-            let parameter = path.clone().map(|path| (WHEN_USED, path));
-            values.leaves.insert(
-                Arc::as_ptr(&tensor.0),
-                Traced { value: b.input(tensor.ty().clone()), parameter },
-            );
+            let value = b.input(tensor.ty().clone());
+            let parameter = path.clone().map(|path| ParameterUse { path, read_at: NOT_YET_READ });
+            values.leaves.insert(Arc::as_ptr(&tensor.0), GraphValue { value, parameter });
         }
-        for (now, node) in self.nodes.iter().enumerate() {
-            let operands = node
-                .operands
-                .iter()
-                .map(|tensor| values.get(tensor))
-                .collect::<Result<Vec<_>>>()?;
-            // Of parameters that are read at once, such as a weight and a bias, the first names the op.
-            let latest =
-                operands.iter().rev().filter_map(|x| x.parameter.as_ref()).max_by_key(|p| p.0);
-            let path = node.origin.path.clone().or(latest.map(|(_, path)| path.clone()));
-            let time = latest.filter(|_| node.origin.path.is_none()).map_or(now, |p| p.0.min(now));
+        for (index, node) in self.nodes.iter().enumerate() {
+            let operands = node.operands.iter().map(|tensor| values.get(tensor));
+            let operands = operands.collect::<Result<Vec<_>>>()?;
+            let parameter = naming_parameter(node, index, &operands);
+            let path = parameter.as_ref().map(|parameter| parameter.path.clone());
             let arguments: Vec<_> = operands.iter().map(|x| x.value).collect();
             let Ok(results) = b.inline_with(&node.graph, &arguments, |b, op, x| {
                 b.origin.path.clone_from(&path);
                 Ok::<_, Infallible>(b.copy(op, x))
             });
-            let traced = |value| Traced { value, parameter: path.clone().map(|path| (time, path)) };
-            values.results.insert(Arc::as_ptr(node), results.into_iter().map(traced).collect());
+            let results =
+                results.into_iter().map(|value| GraphValue { value, parameter: parameter.clone() });
+            values.results.insert(Arc::as_ptr(node), results.collect());
         }
         let outputs = outputs.iter().map(|tensor| Ok(values.get(tensor)?.value));
         Ok(b.finish(outputs.collect::<Result<Vec<_>>>()?)?)
     }
 }
 
+/// What gives node number `index` its path: its scope, or else its operands' latest parameter.
+fn naming_parameter(node: &Node, index: usize, operands: &[GraphValue]) -> Option<ParameterUse> {
+    if let Some(scope) = &node.origin.path {
+        return Some(ParameterUse { path: scope.clone(), read_at: index });
+    }
+    // Of parameters that are read at once, such as a weight and a bias, the first names the op.
+    let parameters = operands.iter().rev().filter_map(|x| x.parameter.as_ref());
+    let latest = parameters.max_by_key(|parameter| parameter.read_at)?;
+    Some(ParameterUse { path: latest.path.clone(), read_at: latest.read_at.min(index) })
+}
+
+/// The values of the graph that is being built, by the tensors that they stand for.
 struct Values<'w> {
     web: &'w Web,
-    leaves: HashMap<*const Cell, Traced>,
-    results: HashMap<*const Node, Vec<Traced>>,
+    leaves: HashMap<*const Cell, GraphValue>,
+    results: HashMap<*const Node, Vec<GraphValue>>,
 }
 
 impl Values<'_> {
-    fn get(&self, tensor: &Tensor) -> Result<Traced> {
+    fn get(&self, tensor: &Tensor) -> Result<GraphValue> {
         let address = Arc::as_ptr(&tensor.0);
-        let found = match self.web.links.get(&address).map(|(_, link)| link) {
-            Some(Link::Alias(value)) => return self.get(value),
-            Some(Link::Result(node, index)) => {
-                self.results.get(node).map(|results| &results[*index])
+        let found = match self.web.visited.get(&address).map(|visited| &visited.producer) {
+            Some(Producer::Alias(value)) => return self.get(value),
+            Some(Producer::Node { node, result }) => {
+                self.results.get(node).map(|results| &results[*result])
             }
-            Some(Link::Leaf) | None => self.leaves.get(&address),
+            Some(Producer::Leaf) | None => self.leaves.get(&address),
         };
         let problem = "a tensor is used outside the function that made it";
         found

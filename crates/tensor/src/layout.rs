@@ -26,9 +26,15 @@ pub fn auto_policy() -> Layout {
 /// Of the rules that match a tensor, the last decides. A rule that matches nothing is an error.
 #[derive(Clone, Debug, Default)]
 pub struct Layout {
-    rules: Vec<(String, Spec)>,
+    rules: Vec<Rule>,
     fsdp: Option<String>,
     auto: bool,
+}
+
+#[derive(Clone, Debug)]
+struct Rule {
+    pattern: String,
+    spec: Spec,
 }
 
 impl Layout {
@@ -46,7 +52,7 @@ impl Layout {
     /// Adds a rule, which overrides the earlier ones.
     #[must_use]
     pub fn rule(mut self, pattern: impl Into<String>, spec: Spec) -> Self {
-        self.rules.push((pattern.into(), spec));
+        self.rules.push(Rule { pattern: pattern.into(), spec });
         self
     }
 
@@ -60,7 +66,7 @@ impl Layout {
     #[must_use]
     pub fn restricted_to(mut self, mesh: &Mesh) -> Self {
         let splits = |name: &String| mesh.named_axis(name).is_ok_and(|axis| axis.size() > 1);
-        for (_, spec) in &mut self.rules {
+        for Rule { spec, .. } in &mut self.rules {
             let mut entries = spec.entries().to_vec();
             for entry in &mut entries {
                 if let Entry::Axes(names) = entry {
@@ -75,8 +81,9 @@ impl Layout {
 
     #[track_caller]
     pub(crate) fn apply(&self, mesh: &Mesh, named: &[(String, &Tensor)]) -> Result<Vec<Tensor>> {
-        for (rule, _) in &self.rules {
-            select(rule, named).map_err(|problem| Error::Layout(format!("the rule {problem}")))?;
+        for rule in &self.rules {
+            select(&rule.pattern, named)
+                .map_err(|problem| Error::Layout(format!("the rule {problem}")))?;
         }
         let mut placed = Vec::new();
         // The first path and spec of each tensor, which a tree may hold in several places.
@@ -102,9 +109,8 @@ impl Layout {
 
     /// The spec of the tensor at `path`, or `None` to leave it to auto-sharding.
     fn spec(&self, path: &str, tensor: &Tensor) -> Option<Spec> {
-        let rule = self.rules.iter().rfind(|(pattern, _)| path_matches(pattern, path));
-        if let Some((_, spec)) = rule {
-            return Some(spec.clone());
+        if let Some(rule) = self.rules.iter().rfind(|rule| path_matches(&rule.pattern, path)) {
+            return Some(rule.spec.clone());
         }
         if self.auto && self.fsdp.is_none() {
             return None;

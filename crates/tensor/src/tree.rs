@@ -261,39 +261,100 @@ impl Tree for Tensor {
     }
 }
 
-/// Implements `Tree` for containers from what tells them apart, and their items with their steps.
-macro_rules! containers {
-    ($(impl[$($generics:tt)*] $ty:ty: |$this:ident| $guard:expr, $items:expr, $items_mut:expr;)*) => {$(
-        impl<T: Tree, $($generics)*> Tree for $ty {
-            fn visit<'a>(&'a self, visitor: &mut impl Visitor<'a>) {
-                let $this = self;
-                visitor.plain(&$guard);
-                for (step, item) in $items {
-                    let step: Option<_> = step;
-                    step.iter().for_each(|step| visitor.enter(step));
-                    item.visit(visitor);
-                    step.iter().for_each(|_| visitor.leave());
-                }
-            }
+/// Visits `item` under one more step of the path.
+fn visit_under<'a>(step: &dyn Display, item: &'a impl Tree, visitor: &mut impl Visitor<'a>) {
+    visitor.enter(step);
+    item.visit(visitor);
+    visitor.leave();
+}
 
-            fn for_each_mut(&mut self, change: &mut impl FnMut(&mut Tensor)) {
-                let $this = self;
-                $items_mut.for_each(|item| item.for_each_mut(change));
-            }
+impl<T: Tree> Tree for Vec<T> {
+    fn visit<'a>(&'a self, visitor: &mut impl Visitor<'a>) {
+        visitor.plain(&Length(self.len()));
+        for (index, item) in self.iter().enumerate() {
+            visit_under(&index, item, visitor);
         }
-    )*};
+    }
+
+    fn for_each_mut(&mut self, change: &mut impl FnMut(&mut Tensor)) {
+        for item in self {
+            item.for_each_mut(change);
+        }
+    }
 }
 
-containers! {
-    impl[] Vec<T>: |list| Length(list.len()), (0..).map(Some).zip(list), list.iter_mut();
-    impl[const N: usize] [T; N]: |list| (), (0..).map(Some).zip(list), list.iter_mut();
-    impl[] Option<T>: |it| it.as_ref().map(drop), it.iter().map(|x| (None::<u8>, x)), it.iter_mut();
-    impl[E: Clone] Result<T, E>: |it| it.is_ok(), it.iter().map(|x| (None::<u8>, x)), it.iter_mut();
-    impl[] Box<T>: |it| (), [(None::<u8>, &**it)], [&mut **it].into_iter();
-    impl[] BTreeMap<String, T>: |map| Vec::from_iter(map.keys().cloned()),
-        map.iter().map(|(key, item)| (Some(key), item)), map.values_mut();
+impl<T: Tree, const N: usize> Tree for [T; N] {
+    fn visit<'a>(&'a self, visitor: &mut impl Visitor<'a>) {
+        visitor.plain(&());
+        for (index, item) in self.iter().enumerate() {
+            visit_under(&index, item, visitor);
+        }
+    }
+
+    fn for_each_mut(&mut self, change: &mut impl FnMut(&mut Tensor)) {
+        for item in self {
+            item.for_each_mut(change);
+        }
+    }
 }
 
+impl<T: Tree> Tree for BTreeMap<String, T> {
+    fn visit<'a>(&'a self, visitor: &mut impl Visitor<'a>) {
+        visitor.plain(&Vec::from_iter(self.keys().cloned()));
+        for (key, item) in self {
+            visit_under(key, item, visitor);
+        }
+    }
+
+    fn for_each_mut(&mut self, change: &mut impl FnMut(&mut Tensor)) {
+        for item in self.values_mut() {
+            item.for_each_mut(change);
+        }
+    }
+}
+
+impl<T: Tree> Tree for Option<T> {
+    fn visit<'a>(&'a self, visitor: &mut impl Visitor<'a>) {
+        visitor.plain(&self.is_some().then_some(()));
+        if let Some(item) = self {
+            item.visit(visitor);
+        }
+    }
+
+    fn for_each_mut(&mut self, change: &mut impl FnMut(&mut Tensor)) {
+        if let Some(item) = self {
+            item.for_each_mut(change);
+        }
+    }
+}
+
+impl<T: Tree, E: Clone> Tree for Result<T, E> {
+    fn visit<'a>(&'a self, visitor: &mut impl Visitor<'a>) {
+        visitor.plain(&self.is_ok());
+        if let Ok(item) = self {
+            item.visit(visitor);
+        }
+    }
+
+    fn for_each_mut(&mut self, change: &mut impl FnMut(&mut Tensor)) {
+        if let Ok(item) = self {
+            item.for_each_mut(change);
+        }
+    }
+}
+
+impl<T: Tree> Tree for Box<T> {
+    fn visit<'a>(&'a self, visitor: &mut impl Visitor<'a>) {
+        visitor.plain(&());
+        T::visit(self, visitor);
+    }
+
+    fn for_each_mut(&mut self, change: &mut impl FnMut(&mut Tensor)) {
+        T::for_each_mut(self, change);
+    }
+}
+
+/// A list's length, under a name that says what it is when a message prints it.
 #[derive(Clone, Debug, PartialEq)]
 struct Length(usize);
 
@@ -301,7 +362,7 @@ macro_rules! tuples {
     ($(($($name:ident $index:tt),+))*) => {$(
         impl<$($name: Tree),+> Tree for ($($name,)+) {
             fn visit<'a>(&'a self, visitor: &mut impl Visitor<'a>) {
-                $(visitor.enter(&$index); self.$index.visit(visitor); visitor.leave();)+
+                $(visit_under(&$index, &self.$index, visitor);)+
             }
 
             fn for_each_mut(&mut self, change: &mut impl FnMut(&mut Tensor)) {

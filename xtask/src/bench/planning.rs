@@ -8,10 +8,17 @@ use serde_json::json;
 use super::STACKED;
 use super::runners::{Runner, figure};
 
-/// Llama 3's width, hidden width and heads.
-const SMALL: [usize; 3] = [4096, 14336, 32];
-const MEDIUM: [usize; 3] = [8192, 28672, 64];
-const LARGE: [usize; 3] = [16384, 53248, 128];
+/// What differs between the sizes of Llama 3, but for the number of layers.
+#[derive(Clone, Copy)]
+struct Sizes {
+    width: usize,
+    hidden: usize,
+    heads: usize,
+}
+
+const SMALL: Sizes = Sizes { width: 4096, hidden: 14336, heads: 32 };
+const MEDIUM: Sizes = Sizes { width: 8192, hidden: 28672, heads: 64 };
+const LARGE: Sizes = Sizes { width: 16384, hidden: 53248, heads: 128 };
 
 pub(super) fn run(runner: &Runner<'_>) -> Result<()> {
     let plan = |sizes, layers, flags: &str| {
@@ -55,11 +62,17 @@ pub(super) fn run(runner: &Runner<'_>) -> Result<()> {
     Ok(())
 }
 
-fn write_config(folder: &Path, [width, hidden, heads]: [usize; 3], layers: usize) -> Result<()> {
+fn write_config(folder: &Path, sizes: Sizes, layers: usize) -> Result<()> {
     let config = json!({
-        "model_type": "llama", "hidden_size": width, "intermediate_size": hidden, "num_hidden_layers": layers,
-        "num_attention_heads": heads, "num_key_value_heads": 8, "vocab_size": 128_256,
-        "max_position_embeddings": 8192, "tie_word_embeddings": false,
+        "model_type": "llama",
+        "hidden_size": sizes.width,
+        "intermediate_size": sizes.hidden,
+        "num_hidden_layers": layers,
+        "num_attention_heads": sizes.heads,
+        "num_key_value_heads": 8,
+        "vocab_size": 128_256,
+        "max_position_embeddings": 8192,
+        "tie_word_embeddings": false,
     });
     std::fs::create_dir_all(folder)?;
     Ok(std::fs::write(folder.join("config.json"), config.to_string())?)

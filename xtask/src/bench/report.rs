@@ -9,6 +9,7 @@ use super::{Layout, Peer, median, name};
 
 /// Runs are compared over this many steps, after which rounding has been amplified too far.
 const COMPARED_STEPS: usize = 5;
+/// The relative error that another order of summation in `f32` may cause within those steps.
 const TOLERANCE: f64 = 2e-4;
 
 #[derive(Default)]
@@ -24,11 +25,9 @@ struct Row {
 
 impl Report {
     pub(super) fn add(&mut self, model: &str, layout: Layout, peer: Option<Peer>, run: Run) {
-        match self
-            .0
-            .iter_mut()
-            .find(|row| (&*row.model, row.layout, row.peer) == (model, layout, peer))
-        {
+        let is_its_row =
+            |row: &&mut Row| row.model == model && row.layout == layout && row.peer == peer;
+        match self.0.iter_mut().find(is_its_row) {
             Some(row) => row.runs.push(run),
             None => self.0.push(Row { model: model.into(), layout, peer, runs: vec![run] }),
         }
@@ -39,22 +38,8 @@ impl Report {
         let mut worst: f64 = 0.0;
         for rows in self.0.chunk_by(|a, b| a.model == b.model) {
             let expected = &rows[0].runs[0].losses;
-            for (row, run) in rows.iter().flat_map(|row| row.runs.iter().map(move |run| (row, run)))
-            {
-                for (step, (got, expected)) in
-                    run.losses.iter().zip(expected).take(COMPARED_STEPS).enumerate()
-                {
-                    let error = (got / expected - 1.0).abs();
-                    let model = &row.model;
-                    let layout = name(row.layout);
-                    ensure!(
-                        error <= TOLERANCE,
-                        "{model}, {layout}, {}: loss {} is {got}, not {expected}",
-                        row.who(),
-                        step + 1
-                    );
-                    worst = worst.max(error);
-                }
+            for row in rows {
+                worst = worst.max(row.check_losses(expected)?);
             }
         }
         println!(
@@ -65,6 +50,26 @@ impl Report {
 }
 
 impl Row {
+    /// The largest relative error of any run's first losses, which must be within the tolerance.
+    fn check_losses(&self, expected: &[f64]) -> Result<f64> {
+        let mut worst: f64 = 0.0;
+        for run in &self.runs {
+            for (step, (got, expected)) in (1..=COMPARED_STEPS).zip(run.losses.iter().zip(expected))
+            {
+                let error = (got / expected - 1.0).abs();
+                ensure!(
+                    error <= TOLERANCE,
+                    "{}, {}, {}: loss {step} is {got}, not {expected}",
+                    self.model,
+                    name(self.layout),
+                    self.who()
+                );
+                worst = worst.max(error);
+            }
+        }
+        Ok(worst)
+    }
+
     fn who(&self) -> String {
         self.peer.map_or("meshloom".into(), name)
     }
@@ -81,14 +86,17 @@ impl fmt::Display for Report {
             "| Model | Layout | Program | Step (s) | Spread | First step (s) | Compile (s) | Peak (MiB) | Time ratio | Memory ratio |"
         )?;
         writeln!(f, "|---|---|---|--:|--:|--:|--:|--:|--:|--:|")?;
-        let [step, first, memory]: [fn(&Run) -> f64; 3] =
-            [|run| run.step_seconds, |run| run.first_step_seconds, |run| run.peak_rss_mb];
+        let step: fn(&Run) -> f64 = |run| run.step_seconds;
+        let first: fn(&Run) -> f64 = |run| run.first_step_seconds;
+        let memory: fn(&Run) -> f64 = |run| run.peak_rss_mb;
         for rows in self.0.chunk_by(|a, b| a.model == b.model && a.layout == b.layout) {
             for row in rows {
                 // Meshloom against the best of its peers.
                 let ratio = |figure| {
-                    let peers =
-                        rows.iter().filter(|other| other.peer.is_some() && row.peer.is_none());
+                    if row.peer.is_some() {
+                        return String::new();
+                    }
+                    let peers = rows.iter().filter(|other| other.peer.is_some());
                     let best = peers.map(|other| other.median(figure)).min_by(f64::total_cmp);
                     best.map_or(String::new(), |best| format!("{:.2}", row.median(figure) / best))
                 };

@@ -52,10 +52,10 @@ impl<'a> Runner<'a> {
         layout: Layout,
         peer: Option<Peer>,
     ) -> Result<Option<Run>> {
-        let command = peer.map_or_else(
-            || Some(self.meshloom(model, layout)),
-            |peer| self.peer(peer, model, layout),
-        );
+        let command = match peer {
+            Some(peer) => self.peer(peer, model, layout),
+            None => Some(self.meshloom(model, layout)),
+        };
         let Some(mut command) = command else { return Ok(None) };
         let Args { steps, batch, seq, .. } = *self.args;
         let work = match model {
@@ -135,7 +135,9 @@ impl<'a> Runner<'a> {
             Layout::Stage => "pp",
         };
         command.arg(format!("xtask/peers/{library}_{job}.py")).args(["--layout", layout]);
-        command.args((peer == Peer::TorchCompile).then_some("--compile"));
+        if peer == Peer::TorchCompile {
+            command.arg("--compile");
+        }
         Some(command)
     }
 

@@ -9,6 +9,7 @@ use serde::Deserialize;
 use crate::settings::positive;
 use crate::{Config, Result};
 
+/// The base of the frequencies if `config.json` has no `rope_theta`, as in transformers.
 const DEFAULT_THETA: f64 = 10000.0;
 
 /// Newer files keep all settings in `rope_parameters`. Older ones have `rope_theta` at the top, and

@@ -118,8 +118,9 @@ pub(super) fn split_further<M: Tree>(tree: &M, mesh: &Mesh, axis: &str) -> M {
         let shard = sharding.padded_shape(tensor.shape());
         let mut names: Vec<_> = sharding.dims.iter().map(|axes| mesh.axis_names(axes)).collect();
         let is_free = !names.iter().flatten().any(|name| name == axis);
-        if let Some(dim) = (0..shard.len()).rev().max_by_key(|&dim| shard[dim]).filter(|_| is_free)
-        {
+        // Of equal sizes `max_by_key` takes the last, so this is the first of the longest.
+        let longest = (0..shard.len()).rev().max_by_key(|&dim| shard[dim]);
+        if is_free && let Some(dim) = longest {
             names[dim].push(axis.into());
         }
         tensor.mark_sharding(mesh, Spec::new(names.into_iter().map(Entry::Axes)))

@@ -110,38 +110,36 @@ impl<'a> Meshes<'a> {
 
     /// A dimension that names axes and may take more is held to those that it names.
     fn dimension(&self, mesh: &str, dim: &Token<'a>) -> Parsed<Option<Axes>> {
-        let axis = |item: &[Token<'a>]| {
-            let mesh = self
-                .named
-                .get(mesh)
-                .ok_or_else(|| dim.fault(format!("there is no mesh @{mesh}")))?;
-            let axis = mesh
-                .named_axis(item[0].name().unwrap_or_default())
-                .map_err(|error| item[0].fault(error.to_string()))?;
-            let fits = |before: i64, size: i64| {
-                before > 0
-                    && size > 0
-                    && before.checked_mul(size).is_some_and(|n| axis.size() as i64 % n == 0)
-            };
-            match integers(&item[1..])?[..] {
-                [] => Ok(axis),
-                [before, size] if fits(before, size) => {
-                    Ok::<Axis, _>(axis.split(before as usize).1.split(size as usize).0)
-                }
-                _ => Err(item[0].fault("the sub-axis does not divide its axis")),
+        let mut axes: Vec<Axis> = Vec::new();
+        for item in items(dim.inner()).filter(|item| !item[0].is("?")) {
+            let missing = || dim.fault(format!("there is no mesh @{mesh}"));
+            let axis = axis_of(self.named.get(mesh).ok_or_else(missing)?, item)?;
+            if axes.iter().any(|earlier| earlier.overlaps(axis)) {
+                return Err(dim.fault("an axis is used twice"));
             }
-        };
-        let axes: Vec<_> =
-            items(dim.inner()).filter(|item| !item[0].is("?")).map(axis).collect::<Parsed<_>>()?;
-        if axes
-            .iter()
-            .enumerate()
-            .any(|(at, axis)| axes[..at].iter().any(|other| other.overlaps(*axis)))
-        {
-            return Err(dim.fault("an axis is used twice"));
+            axes.push(axis);
         }
-        let open = axes.is_empty() && dim.inner().iter().any(|token| token.is("?"));
-        Ok((!open).then(|| axes.into_iter().collect()))
+        let is_open = axes.is_empty() && dim.inner().iter().any(|token| token.is("?"));
+        Ok((!is_open).then(|| axes.into_iter().collect()))
+    }
+}
+
+/// Reads `"x"`, or `"x":(2)4` for its sub-axis of size 4 that follows a major one of size 2.
+fn axis_of(mesh: &Mesh, tokens: &[Token<'_>]) -> Parsed<Axis> {
+    let name = &tokens[0];
+    let axis = mesh.named_axis(name.name().unwrap_or_default());
+    let axis = axis.map_err(|error| name.fault(error.to_string()))?;
+    let divides = |product: i64| axis.size() as i64 % product == 0;
+    match integers(&tokens[1..])?[..] {
+        [] => Ok(axis),
+        [before @ 1..=i64::MAX, size @ 1..=i64::MAX]
+            if before.checked_mul(size).is_some_and(divides) =>
+        {
+            let (_, rest) = axis.split(before as usize);
+            let (sub_axis, _) = rest.split(size as usize);
+            Ok(sub_axis)
+        }
+        _ => Err(name.fault("the sub-axis does not divide its axis")),
     }
 }
 

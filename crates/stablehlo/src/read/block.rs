@@ -15,6 +15,14 @@ use crate::names::short;
 /// The values of each name in scope.
 pub(super) type Names<'a> = HashMap<&'a str, Vec<Value>>;
 
+/// What a region does with the outer values that it takes as arguments.
+#[derive(Clone, Copy, PartialEq)]
+enum Captured {
+    Read,
+    /// A loop's body hands them on to the next iteration, as part of the state.
+    Returned,
+}
+
 impl<'a> Program<'a> {
     /// Adds a region's ops to `b`, and returns what it returns.
     pub(super) fn block(
@@ -48,8 +56,8 @@ impl<'a> Program<'a> {
             let mut call =
                 Call { program: self, names: &names, depth, op: &op, b, x: operands, types };
             let mut results = call.checked_results()?.into_iter();
-            for &(name, count) in &op.results {
-                names.insert(name, results.by_ref().take(count).collect());
+            for defined in &op.results {
+                names.insert(defined.name, results.by_ref().take(defined.count).collect());
             }
         }
         let at = region
@@ -133,8 +141,8 @@ impl<'a> Call<'_, 'a> {
         let state = self.b.types(&self.x);
         let captured = self.captured();
         let regions = vec![
-            self.region(0, &state, &captured, false)?,
-            self.region(1, &state, &captured, true)?,
+            self.region(0, &state, &captured, Captured::Read)?,
+            self.region(1, &state, &captured, Captured::Returned)?,
         ];
         let operands = [&self.x[..], &captured].concat();
         Ok(self.node(Op::While, &operands, regions)?[..state.len()].to_vec())
@@ -144,7 +152,8 @@ impl<'a> Call<'_, 'a> {
     pub(super) fn case(&mut self) -> Parsed<Vec<Value>> {
         let [mut index] = self.operands()?;
         let captured = self.captured();
-        let branches = (0..self.op.regions.len()).map(|at| self.region(at, &[], &captured, false));
+        let branches =
+            (0..self.op.regions.len()).map(|at| self.region(at, &[], &captured, Captured::Read));
         let mut branches: Vec<_> = branches.collect::<Parsed<_>>()?;
         if short(self.op.name) == "if" {
             branches.reverse();
@@ -162,7 +171,7 @@ impl<'a> Call<'_, 'a> {
         }
         let types: Vec<_> =
             self.op.scalar_arguments(index)?.into_iter().map(Type::scalar).collect();
-        self.region(index, &types, &[], false)
+        self.region(index, &types, &[], Captured::Read)
     }
 
     /// The outer names that the op's regions mention.
@@ -188,7 +197,7 @@ impl<'a> Call<'_, 'a> {
         index: usize,
         takes: &[Type],
         captured: &[Value],
-        returns_captured: bool,
+        captured_are: Captured,
     ) -> Parsed<Arc<Graph>> {
         let region =
             self.op.regions.get(index).ok_or_else(|| self.op.fault("a region is missing"))?;
@@ -209,7 +218,7 @@ impl<'a> Call<'_, 'a> {
             names.entry(name).or_insert_with(|| values.iter().map(import).collect());
         }
         let mut results = self.program.block(&mut b, region, &arguments, names, self.depth + 1)?;
-        if returns_captured {
+        if captured_are == Captured::Returned {
             results.extend(inner);
         }
         b.finish(results)

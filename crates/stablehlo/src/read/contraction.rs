@@ -12,10 +12,10 @@ pub(super) fn dot(call: &mut Call<'_, '_>) -> Parsed<Value> {
     let text = call.op;
     let [a, b] = same_type(call)?;
     let pairs = |pretty: &str, generic: &str| {
-        let sides =
-            ["lhs", "rhs"].map(|side| text.sizes(&[&format!("{side}_{generic}_dimensions")]));
-        let [lhs, rhs] = sides;
-        let both = [text.sizes(&[pretty])?, lhs?, rhs?].concat();
+        // The pretty form has both sides under one key, and the generic form has a key for each.
+        let mut both = text.sizes(&[pretty])?;
+        both.extend(text.sizes(&[&format!("lhs_{generic}_dimensions")])?);
+        both.extend(text.sizes(&[&format!("rhs_{generic}_dimensions")])?);
         call.require(
             both.len().is_multiple_of(2),
             "the two sides pair different numbers of dimensions",
@@ -23,15 +23,14 @@ pub(super) fn dot(call: &mut Call<'_, '_>) -> Parsed<Value> {
         let (lhs, rhs) = both.split_at(both.len() / 2);
         Ok(lhs.iter().copied().zip(rhs.iter().copied()).collect())
     };
-    let dims = match text.name.ends_with(".dot") {
-        true => DotDims {
-            batch: Vec::new(),
-            contract: vec![(call.b.ty(a).rank().saturating_sub(1), 0)],
-        },
-        false => DotDims {
+    let dims = if text.name.ends_with(".dot") {
+        let last = call.b.ty(a).rank().saturating_sub(1);
+        DotDims { batch: Vec::new(), contract: vec![(last, 0)] }
+    } else {
+        DotDims {
             batch: pairs("batching_dims", "batching")?,
             contract: pairs("contracting_dims", "contracting")?,
-        },
+        }
     };
     call.add(Op::Dot { dims, dtype: call.result()?.dtype }, &[a, b])
 }

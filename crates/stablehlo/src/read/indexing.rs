@@ -8,11 +8,17 @@ use super::movement::inverse;
 use super::ops::Call;
 use super::reduction::well_known;
 
-pub(super) fn dynamic(call: &mut Call<'_, '_>, slices: bool) -> Parsed<Value> {
-    let (op, tensors) = match slices {
-        true => (Op::DynamicSlice(call.op.sizes(&["sizes", "slice_sizes"])?), 1),
-        false => (Op::DynamicUpdate, 2),
-    };
+pub(super) fn dynamic_slice(call: &mut Call<'_, '_>) -> Parsed<Value> {
+    let sizes = call.op.sizes(&["sizes", "slice_sizes"])?;
+    with_starts(call, Op::DynamicSlice(sizes), 1)
+}
+
+pub(super) fn dynamic_update_slice(call: &mut Call<'_, '_>) -> Parsed<Value> {
+    with_starts(call, Op::DynamicUpdate, 2)
+}
+
+/// Adds `op`, whose operands are so many `tensors` and then a start for each dimension.
+fn with_starts(call: &mut Call<'_, '_>, op: Op, tensors: usize) -> Parsed<Value> {
     let mut operands = call.x.clone();
     for start in operands.iter_mut().skip(tensors) {
         *start = index(call.b, *start);
@@ -94,7 +100,9 @@ struct Numbers {
     window_dims: Vec<usize>,
     /// The table's dimension for each component of a start.
     start_dims: Vec<usize>,
+    /// As [`IndexDims::batch`] has them.
     batch: Vec<(usize, usize)>,
+    /// The dimension of the starts that holds the components of one start.
     vector_dim: usize,
     /// The other dimensions of the gathered tensor, one for each of the starts'.
     outer_places: Vec<usize>,
@@ -175,7 +183,7 @@ impl Numbers {
                 && sizes[dim] == shape[dim]
                 && (component(dim).is_none() || rule == OutOfRange::Clamp)
         };
-        let batched = |dim: usize| self.batch.iter().any(|pair| pair.0 == dim);
+        let batched = |dim: usize| self.batch.iter().any(|&(table_dim, _)| table_dim == dim);
         let mut indexed: Vec<_> =
             (0..shape.len()).filter(|&dim| !batched(dim) && !taken_whole(dim)).collect();
         // The indexed dimensions in which a window covers a run of indices.

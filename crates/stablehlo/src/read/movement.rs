@@ -54,10 +54,10 @@ fn slice(call: &Call<'_, '_>) -> Parsed<Op> {
     {
         Some(list) => items(list).map(integers).collect::<Parsed<_>>()?,
         None => {
-            let [start, limit, strides] =
-                [("start_indices", 0), ("limit_indices", 0), ("strides", 1)]
-                    .map(|(key, default)| text.integers_or(&[key], rank, default));
-            start?.into_iter().zip(limit?).zip(strides?).map(|((a, b), c)| vec![a, b, c]).collect()
+            let starts = text.integers_or(&["start_indices"], rank, 0)?;
+            let limits = text.integers_or(&["limit_indices"], rank, 0)?;
+            let strides = text.integers_or(&["strides"], rank, 1)?;
+            (0..rank).map(|dim| vec![starts[dim], limits[dim], strides[dim]]).collect()
         }
     };
     let mut start = Vec::new();

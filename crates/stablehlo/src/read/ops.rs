@@ -112,9 +112,8 @@ pub(super) fn lower(call: &mut Call<'_, '_>) -> Parsed<Vec<Value>> {
         "select_and_scatter" => reduction::select_and_scatter(call)?,
         "gather" => indexing::gather(call)?,
         "scatter" => indexing::scatter(call)?,
-        "dynamic_slice" | "dynamic_update_slice" => {
-            indexing::dynamic(call, name == "dynamic_slice")?
-        }
+        "dynamic_slice" => indexing::dynamic_slice(call)?,
+        "dynamic_update_slice" => indexing::dynamic_update_slice(call)?,
         _ => match movement::lower(call, name)? {
             Some(value) => value,
             None => elementwise::lower(call, name)?.ok_or_else(|| unsupported(op, target))?,

@@ -64,17 +64,23 @@ fn applied(call: &Call<'_, '_>, name: &str) -> Parsed<Arc<Graph>> {
     b.finish([result]).map(Arc::new).map_err(|error| call.ir_fault(error))
 }
 
-/// The only op of a region, if it takes both arguments; and whether it takes them in order.
-fn only_op(region: &Graph) -> Option<(&Op, bool)> {
-    let ([node], &[a, b]) = (region.nodes(), region.inputs()) else { return None };
-    let whole = node.results[..] == *region.outputs()
-        && node.operands.contains(&a)
-        && node.operands.contains(&b);
-    whole.then(|| (&node.op, node.operands[0] == a))
+/// A region that is one op on its two arguments.
+struct OnlyOp<'g> {
+    op: &'g Op,
+    takes_them_in_order: bool,
+}
+
+fn only_op(region: &Graph) -> Option<OnlyOp<'_>> {
+    let [node] = region.nodes() else { return None };
+    let &[first, second] = region.inputs() else { return None };
+    let is_all = node.results[..] == *region.outputs()
+        && node.operands.contains(&first)
+        && node.operands.contains(&second);
+    is_all.then(|| OnlyOp { op: &node.op, takes_them_in_order: node.operands[0] == first })
 }
 
 pub(super) fn well_known(region: &Graph) -> Option<Reducer> {
-    let (Op::Binary(op), _) = only_op(region)? else { return None };
+    let Op::Binary(op) = only_op(region)?.op else { return None };
     match (op, region.ty(region.outputs()[0]).dtype == DType::Bool) {
         (BinaryOp::Max, _) | (BinaryOp::Or | BinaryOp::Add, true) => Some(Reducer::Max),
         (BinaryOp::Min, _) | (BinaryOp::And | BinaryOp::Mul, true) => Some(Reducer::Min),
@@ -112,13 +118,12 @@ pub(super) fn select_and_scatter(call: &mut Call<'_, '_>) -> Parsed<Value> {
     let select = call.scalar_region(0)?;
     let scatter = call.scalar_region(1)?;
     let sum = if call.b.ty(source).dtype == DType::Bool { Reducer::Max } else { Reducer::Sum };
-    let (Some((&Op::Compare(select), true)), true) =
-        (only_op(&select), well_known(&scatter) == Some(sum))
+    let unsupported = "only selecting by one comparison, and scattering by addition, is supported";
+    let Some(OnlyOp { op: &Op::Compare(select), takes_them_in_order: true }) = only_op(&select)
     else {
-        return Err(call
-            .op
-            .fault("only selecting by one comparison, and scattering by addition, is supported"));
+        return Err(call.op.fault(unsupported));
     };
+    call.require(well_known(&scatter) == Some(sum), unsupported)?;
     let window = window(call.op, &call.op.sizes(&["window_dimensions"])?)?;
     let spread = call.add(Op::SelectAndScatter { window, select }, &[x, source])?;
     Ok(starting_from(call.b, sum, spread, initial))

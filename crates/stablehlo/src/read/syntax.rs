@@ -11,12 +11,29 @@ use crate::names::short;
 pub(super) struct Statement<'a> {
     pub(super) name: &'a str,
     pub(super) at: usize,
-    /// The names that it defines, each with the number of results that it stands for.
-    pub(super) results: Vec<(&'a str, usize)>,
+    pub(super) results: Vec<ResultName<'a>>,
     pub(super) operands: Vec<&'a Token<'a>>,
     pub(super) regions: Vec<Region<'a>>,
     /// The tokens outside the regions: those before them, and those after.
     head: [&'a [Token<'a>]; 2],
+}
+
+/// A name that an op defines: `%x`, or `%x:3` for three results.
+pub(super) struct ResultName<'a> {
+    pub(super) name: &'a str,
+    pub(super) count: usize,
+}
+
+impl<'a> ResultName<'a> {
+    fn new(tokens: &'a [Token<'a>]) -> Parsed<Self> {
+        let count: u16 = match tokens.get(2).and_then(Token::word) {
+            Some(word) => {
+                word.parse().map_err(|_| tokens[0].fault("expected a number of results"))?
+            }
+            None => 1,
+        };
+        Ok(Self { name: tokens[0].word().unwrap_or_default(), count: count.into() })
+    }
 }
 
 #[derive(Clone)]
@@ -90,14 +107,7 @@ impl<'a> Statement<'a> {
     fn new(results: &'a [Token<'a>], call: &'a [Token<'a>]) -> Parsed<Self> {
         let name = call[0].name().unwrap_or_default();
         let tokens = &call[1..];
-        let result = |item: &'a [Token<'a>]| {
-            let count = item.get(2).and_then(Token::word).map_or(Ok(1), str::parse::<u16>);
-            Ok((
-                item[0].word().unwrap_or_default(),
-                count.map_err(|_| item[0].fault("expected a number of results"))?.into(),
-            ))
-        };
-        let results = items(results).map(result).collect::<Parsed<_>>()?;
+        let results = items(results).map(ResultName::new).collect::<Parsed<_>>()?;
         let mut this = Self {
             name,
             at: call[0].at,
@@ -106,20 +116,10 @@ impl<'a> Statement<'a> {
             regions: Vec::new(),
             head: [tokens, &[]],
         };
+        // The generic form has the op's name in quotes.
         let generic = call[0].word().is_none();
         if generic {
-            if let Some(at) = tokens
-                .iter()
-                .position(|t| t.group(b'(').and_then(|inner| inner.first()?.group(b'{')).is_some())
-            {
-                this.head = [&tokens[..at], &tokens[at + 1..]];
-                this.regions = tokens[at]
-                    .inner()
-                    .iter()
-                    .filter_map(|token| token.group(b'{'))
-                    .map(Region::new)
-                    .collect();
-            }
+            this.generic_regions(tokens);
         } else {
             this.pretty_regions(tokens);
         }
@@ -137,6 +137,18 @@ impl<'a> Statement<'a> {
         Ok(this)
     }
 
+    /// The generic form lists its regions as `({..}, {..})`.
+    fn generic_regions(&mut self, tokens: &'a [Token<'a>]) {
+        let holds_regions = |token: &Token<'a>| {
+            token.group(b'(').and_then(|inner| inner.first()?.group(b'{')).is_some()
+        };
+        let Some(at) = tokens.iter().position(holds_regions) else { return };
+        self.head = [&tokens[..at], &tokens[at + 1..]];
+        let bodies = tokens[at].inner().iter().filter_map(|token| token.group(b'{'));
+        self.regions = bodies.map(Region::new).collect();
+    }
+
+    /// In the pretty form, each op has a syntax of its own for its regions and their arguments.
     fn pretty_regions(&mut self, tokens: &'a [Token<'a>]) {
         let keyword = |word: &str| tokens.iter().position(|token| token.is(word));
         let lists = |tokens: &'a [Token<'a>]| {
@@ -154,14 +166,13 @@ impl<'a> Statement<'a> {
             "reduce" => {
                 let end = keyword("reducer").unwrap_or(tokens.len());
                 let pairs: Vec<_> = lists(&tokens[end..]).collect();
-                (
-                    end,
-                    (0..2)
-                        .flat_map(|side| {
-                            pairs.iter().filter_map(move |pair| pair.get(side).copied())
-                        })
-                        .collect(),
-                )
+                // The text pairs each accumulator with an element. The region takes all
+                // accumulators first.
+                let mut arguments = Vec::new();
+                for side in 0..2 {
+                    arguments.extend(pairs.iter().filter_map(|pair| pair.get(side).copied()));
+                }
+                (end, arguments)
             }
             _ => return,
         };
@@ -189,9 +200,13 @@ impl<'a> Statement<'a> {
     pub(super) fn symbol(&self, keys: &[&str]) -> Parsed<&'a str> {
         let keyed = self.attribute(keys).unwrap_or_default();
         let tokens = if keyed.is_empty() { self.head[0] } else { keyed };
-        let at =
-            tokens.iter().position(|token| token.word().is_some_and(|word| word.starts_with('@')));
-        let named = at.map_or(keyed.first(), |at| tokens.get(at + usize::from(tokens[at].is("@"))));
+        let is_symbol = |token: &Token<'_>| token.word().is_some_and(|word| word.starts_with('@'));
+        let named = match tokens.iter().position(is_symbol) {
+            // In `@"a name"`, the name is a token of its own.
+            Some(at) if tokens[at].is("@") => tokens.get(at + 1),
+            Some(at) => tokens.get(at),
+            None => keyed.first(),
+        };
         named
             .and_then(Token::name)
             .map(|name| name.trim_start_matches('@'))
@@ -251,7 +266,7 @@ impl<'a> Statement<'a> {
 
     /// The types that the text gives for the results: in every form, the last ones.
     pub(super) fn result_types(&self) -> Parsed<Vec<Type>> {
-        let count: usize = self.results.iter().map(|result| result.1).sum();
+        let count: usize = self.results.iter().map(|result| result.count).sum();
         let plain = self
             .head
             .into_iter()

@@ -37,9 +37,10 @@ impl Writer {
                 )
             }
             Collective::Permute(pairs) => {
-                let all = members
-                    .iter()
-                    .flat_map(|group| pairs.iter().map(|&(from, to)| [group[from], group[to]]));
+                let mut all = Vec::new();
+                for group in &members {
+                    all.extend(pairs.iter().map(|&(from, to)| [group[from], group[to]]));
+                }
                 ("collective_permute", None, format!("source_target_pairs = {}", matrix(all, 2)))
             }
         };
@@ -53,16 +54,18 @@ impl Writer {
         let position = self.convert(&replica, DType::I32);
         let mut index = self.scalar(DType::I32, 0);
         for axis in axes.iter() {
-            let mut with = |name: &str, x: &Operand, number: usize| {
-                let number = self.scalar(DType::I32, number);
-                self.op(name, &[x.clone(), number], "", x.ty.clone())
-            };
-            let steps = with("divide", &position, axis.stride());
-            let digits =
-                [with("multiply", &index, axis.size()), with("remainder", &steps, axis.size())];
-            index = self.op("add", &digits, "", position.ty.clone());
+            // index = index * size + position / stride % size
+            let steps = self.with_number("divide", &position, axis.stride());
+            let major = self.with_number("multiply", &index, axis.size());
+            let coordinate = self.with_number("remainder", &steps, axis.size());
+            index = self.op("add", &[major, coordinate], "", position.ty.clone());
         }
         index
+    }
+
+    fn with_number(&mut self, name: &str, x: &Operand, number: usize) -> Operand {
+        let number = self.scalar(DType::I32, number);
+        self.op(name, &[x.clone(), number], "", x.ty.clone())
     }
 
     /// Every axis is a sub-axis of one that spans all devices.

@@ -7,7 +7,7 @@ mod text;
 
 use meshloom_ir::{Graph, Op, decompose};
 
-use self::text::{Operand, Writer, tensor_types};
+use self::text::{Writer, tensor_types};
 use crate::Result;
 
 /// How a graph is to run.
@@ -32,17 +32,15 @@ pub fn write(graph: &Graph, options: &WriteOptions) -> Result<String> {
     let graph = decompose(graph, &|_, _| false)?;
     let mut w = Writer::new(options.devices);
     let inputs: Vec<_> = graph.types(graph.inputs()).into_iter().map(|ty| w.fresh(ty)).collect();
-    let argument = |(index, input): (usize, &Operand)| match options
-        .aliases
-        .iter()
-        .find(|pair| pair.0 == index)
-    {
-        Some((_, output)) => {
-            format!("{} {{tf.aliasing_output = {output} : i32}}", input.declaration())
+    let mut arguments = Vec::new();
+    for (index, input) in inputs.iter().enumerate() {
+        let mut argument = input.declaration();
+        if let Some((_, output)) = options.aliases.iter().find(|&&(aliased, _)| aliased == index) {
+            argument += &format!(" {{tf.aliasing_output = {output} : i32}}");
         }
-        None => input.declaration(),
-    };
-    let arguments = inputs.iter().enumerate().map(argument).collect::<Vec<_>>().join(", ");
+        arguments.push(argument);
+    }
+    let arguments = arguments.join(", ");
     let body = w.nested("func.return", |w| w.graph(&graph, &inputs))?;
     let constrained = graph.any(&|node| matches!(node.op, Op::Constrain(_))) && options.devices > 1;
     let mesh = if constrained {

@@ -212,8 +212,8 @@ pub(super) fn is_dilated(window: &[WindowDim]) -> bool {
 }
 
 fn dot_attributes(dims: &DotDims, dtype: DType) -> String {
-    let (a, b) = dims.batch.iter().copied().unzip();
-    let (c, d) = dims.contract.iter().copied().unzip();
+    let (lhs_batch, rhs_batch) = dims.batch.iter().copied().unzip();
+    let (lhs_contracted, rhs_contracted) = dims.contract.iter().copied().unzip();
     let keys = [
         "lhs_batching_dimensions",
         "rhs_batching_dimensions",
@@ -222,7 +222,7 @@ fn dot_attributes(dims: &DotDims, dtype: DType) -> String {
     ];
     format!(
         "dot_dimension_numbers = #stablehlo.dot<{}>, {}",
-        fields(keys.into_iter().zip([a, b, c, d])),
+        fields(keys.into_iter().zip([lhs_batch, rhs_batch, lhs_contracted, rhs_contracted])),
         precision(dtype)
     )
 }

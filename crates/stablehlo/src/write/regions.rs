@@ -31,11 +31,13 @@ impl Writer {
         }
         let dtype = types[0].dtype;
         let mut regions = vec![match node.regions.first() {
-            Some(region) => self.own_region(region)?,
+            Some(region) => self.graph_region(region)?,
             None => self.reducer(reducer, dtype)?,
         }];
-        if let (Some(reducer), [], false) =
-            (reducer, &node.regions[..], matches!(node.op, Op::Scatter { .. }))
+        // A well-known reducer has no initial value among its operands. A scatter needs none.
+        if let Some(reducer) = reducer
+            && node.regions.is_empty()
+            && !matches!(node.op, Op::Scatter { .. })
         {
             x.push(self.scalar(dtype, reducer.identity(dtype)));
         }
@@ -86,7 +88,7 @@ impl Writer {
         // A branch takes no arguments, and reads the outer values instead.
         let region = |region: &std::sync::Arc<Graph>| match node.op {
             Op::Case => self.region(&[], |w, _| w.graph(region, &x[1..])),
-            _ => self.own_region(region),
+            _ => self.graph_region(region),
         };
         let regions = node.regions.iter().map(region).collect::<Result<Vec<_>>>()?;
         Ok(match node.op {
@@ -110,7 +112,8 @@ impl Writer {
         })
     }
 
-    fn own_region(&mut self, region: &Graph) -> Result<String> {
+    /// The region that takes and gives what the graph `region` does.
+    fn graph_region(&mut self, region: &Graph) -> Result<String> {
         self.region(&region.types(region.inputs()), |w, arguments| w.graph(region, arguments))
     }
 }

@@ -13,6 +13,10 @@ use crate::{Error, Result};
 /// The longest line of a JSON Lines file, and the longest run of text without the end of a word.
 const LONGEST_RUN: usize = 64 << 20;
 
+/// A long document is tokenized in pieces of about so many bytes. The tokenizer needs many times
+/// the memory of its input.
+const PIECE_BYTES: usize = 1 << 16;
+
 /// Tokenizes a text file as if it were one string.
 pub(super) fn text(path: &Path, vocabulary: &Vocabulary) -> Result<Packer> {
     let mut packer = Packer::new(&path.display().to_string(), vocabulary)?;
@@ -103,7 +107,7 @@ impl Packer {
 
     pub(super) fn document(&mut self, mut text: &str) -> Result<()> {
         while !text.is_empty() {
-            let (piece, rest) = text.split_at(text.ceil_char_boundary(1 << 16));
+            let (piece, rest) = text.split_at(text.ceil_char_boundary(PIECE_BYTES));
             self.feed(piece)?;
             text = rest;
         }
