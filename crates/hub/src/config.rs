@@ -22,7 +22,8 @@ impl Config {
 
     /// Reads JSON text. Messages say that it came from `path`.
     pub fn parse(text: &str, path: &Path) -> Result<Self> {
-        let settings = serde_json::from_str(text).map_err(|error| Error::file(path, error))?;
+        let settings = serde_json::from_str(text)
+            .map_err(|error| Error::file(path, format!("it is not a JSON object: {error}")))?;
         Ok(Self { file: path.display().to_string(), settings })
     }
 
@@ -96,4 +97,20 @@ fn without_nulls(settings: &Map<String, Value>) -> Value {
         }
     }
     Value::Object(kept)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn text_that_is_not_a_json_object_is_named_as_the_cause() {
+        for text in ["", "// a comment\n{}", r#"{"rate": NaN}"#, "[1]"] {
+            let message = Config::parse(text, "config.json".as_ref()).unwrap_err().to_string();
+            assert!(
+                message.contains("not a JSON object") && message.contains("line 1"),
+                "{message}"
+            );
+        }
+    }
 }
