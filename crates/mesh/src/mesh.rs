@@ -145,7 +145,8 @@ impl Mesh {
         names().position(|known| known == name).or(numbered).ok_or_else(|| Error::UnknownAxis {
             name: name.into(),
             shape: self.to_string(),
-            hint: suggest(name, names().filter(|_| name.len() > 1)),
+            // Any name of one letter is close to any other, so a suggestion would be a guess.
+            hint: if name.len() > 1 { suggest(name, names()) } else { String::new() },
         })
     }
 
