@@ -104,23 +104,80 @@ impl Graph {
     }
 
     /// The number of trips of a `While` node that counts up by one between constants, if it starts
-    /// from the values `state` of this graph.
+    /// from the values `state` of this graph. The end may be a part of the state that never changes.
     pub fn trip_count(&self, node: &Node, state: &[Value]) -> Option<usize> {
         let (Op::While, [condition, body]) = (&node.op, &node.regions[..]) else { return None };
         let test = condition.producer(condition.outputs()[0])?;
-        if test.op != Op::Compare(Direction::Lt) {
-            return None;
-        }
-        let counter = condition.inputs().iter().position(|&input| input == test.operands[0])?;
+        let (tested, bound) = match (&test.op, &test.operands[..]) {
+            (Op::Compare(Direction::Lt), &[tested, bound])
+            | (Op::Compare(Direction::Gt), &[bound, tested]) => (tested, bound),
+            _ => return None,
+        };
+        let place_in_state = |value| condition.inputs().iter().position(|&input| input == value);
+        let counter = place_in_state(tested)?;
+
         let next = body.producer(body.outputs()[counter])?;
-        let counts_up = next.op == Op::Binary(BinaryOp::Add)
-            && next.operands[0] == body.inputs()[counter]
-            && body.splat(next.operands[1]) == Some(Scalar::Int(1));
-        if !counts_up {
+        let (Op::Binary(BinaryOp::Add), &[left, right]) = (&next.op, &next.operands[..]) else {
+            return None;
+        };
+        let counts_up = |count, step| {
+            count == body.inputs()[counter] && body.splat(step) == Some(Scalar::Int(1))
+        };
+        if !counts_up(left, right) && !counts_up(right, left) {
             return None;
         }
-        let start = self.splat(state[counter])?.int();
-        let end = condition.splat(test.operands[1])?.int();
-        usize::try_from(end.checked_sub(start)?.max(0)).ok()
+
+        let start = self.splat(state[counter])?;
+        let end = match place_in_state(bound) {
+            None => condition.splat(bound)?,
+            Some(at) if body.outputs()[at] == body.inputs()[at] => self.splat(state[at])?,
+            Some(_) => return None,
+        };
+        usize::try_from(end.int().checked_sub(start.int())?.max(0)).ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The trips of a loop whose state starts as `%i = 3, %n = 20`.
+    fn trips(test: &str, next: &str, next_n: &str) -> Option<usize> {
+        let text = format!(
+            r#"() {{
+                %three = Constant("i32[] 3")
+                %twenty = Constant("i32[] 20")
+                %i1, %n1 = While %three, %twenty
+                    (%i: i32[], %n: i32[]) {{
+                        %ten = Constant("i32[] 10")
+                        %more = {test}
+                        return %more
+                    }}
+                    (%i: i32[], %n: i32[]) {{
+                        %one = Constant("i32[] 1")
+                        %less = Binary(Sub) %n, %one
+                        %next = {next}
+                        return %next, {next_n}
+                    }}
+                return %i1
+            }}"#
+        );
+        let graph: Graph = text.parse().unwrap();
+        let node = graph.nodes().last().unwrap();
+        graph.trip_count(node, &node.operands)
+    }
+
+    #[test]
+    fn a_counted_loop_is_known_however_it_is_written() {
+        let count_up = "Binary(Add) %i, %one";
+        assert_eq!(trips("Compare(Lt) %i, %ten", count_up, "%n"), Some(7));
+        assert_eq!(trips("Compare(Gt) %ten, %i", count_up, "%n"), Some(7));
+        assert_eq!(trips("Compare(Lt) %i, %ten", "Binary(Add) %one, %i", "%n"), Some(7));
+        assert_eq!(trips("Compare(Lt) %i, %n", count_up, "%n"), Some(17));
+
+        assert_eq!(trips("Compare(Lt) %i, %n", count_up, "%less"), None);
+        assert_eq!(trips("Compare(Gt) %i, %ten", count_up, "%n"), None);
+        assert_eq!(trips("Compare(Lt) %i, %ten", "Binary(Add) %i, %i", "%n"), None);
+        assert_eq!(trips("Compare(Lt) %i, %ten", "Binary(Add) %one, %n", "%n"), None);
     }
 }
