@@ -3,12 +3,13 @@
 use std::ops::Range;
 use std::path::Path;
 
-use meshloom::checkpoint::TensorWriter;
+use meshloom::checkpoint::{Checkpoints, TensorWriter};
 use meshloom::compiler::Plan;
 use meshloom::hub::Weights;
 use meshloom::mesh::Target;
 use meshloom::nn::{Embedding, Linear, ParameterGroup, Pass};
 use meshloom::prelude::*;
+use meshloom::runtime::Region;
 use meshloom::train::data::{Batches, Examples, Order};
 use meshloom::train::{Error, Loss, Model, OptimizerKind, Scores, TrainOptions, Trainer};
 
@@ -308,6 +309,42 @@ fn a_failing_source_leaves_the_last_step_saved() {
     let trainer = Trainer::with_model(tagger(0, 0.0), Ending, options, &start("data=1")).unwrap();
     assert_says(trainer.run(|_, _| ()), &["the stream has ended"]);
     assert!(folder.path().join("step-00000002").is_dir());
+}
+
+/// Trains on three rows a step, in order, until `run` fails. Gives the steps that are saved.
+fn saved_after_failure(data: impl Batches<Batch> + 'static, cause: &str) -> Vec<u64> {
+    let folder = tempfile::tempdir().unwrap();
+    let mut options = TrainOptions::new(3, 5, 0.1);
+    options.checkpoint_dir = Some(folder.path().into());
+    let trainer = Trainer::with_model(tagger(0, 0.0), data, options, &start("data=2")).unwrap();
+    assert_says(trainer.run(|_, _| ()), &[cause]);
+    Checkpoints::new(folder.path()).steps().unwrap()
+}
+
+/// Gives the batch that starts with example 9 the ids that `spoil` makes of its own.
+fn spoiled(spoil: fn(&Tensor) -> Tensor, training: usize) -> impl Batches<Batch> {
+    let collate = move |examples: &[&usize]| {
+        let batch = collate(examples);
+        let is_spoiled = examples.len() == 3 && *examples[0] == 9;
+        if is_spoiled { Batch { ids: spoil(&batch.ids), ..batch } } else { batch }
+    };
+    let examples = Examples::new((0..training).collect(), collate).order(Order::Sequential, 0);
+    examples.held_out(vec![9, 10, 11])
+}
+
+#[test]
+fn a_faulty_tensor_in_a_batch_or_an_evaluation_leaves_the_last_step_saved() {
+    let ragged = |_: &Tensor| Tensor::invalid("a row is too short");
+    assert_eq!(saved_after_failure(spoiled(ragged, 15), "a row is too short"), [3]);
+
+    let unreadable = |ids: &Tensor| {
+        Tensor::deferred(ids.ty().clone(), |_: &Region, _: &mut [u8]| {
+            Err(meshloom::runtime::Error::Data("the disk is gone".into()))
+        })
+    };
+    assert_eq!(saved_after_failure(spoiled(unreadable, 15), "the disk is gone"), [3]);
+    // Only the held-out rows are bad, and they are first read after the last step.
+    assert_eq!(saved_after_failure(spoiled(unreadable, 9), "the disk is gone"), [5]);
 }
 
 #[test]

@@ -10,8 +10,7 @@ use meshloom::Runtime;
 use meshloom::mesh::MeshShape;
 use meshloom::train::data::Order;
 use meshloom::train::{
-    Dataset, Error, ModelSource, Recipe, Resumed, StepReport, StopSignals, Summary, Trainer,
-    axis_traffic,
+    Dataset, ModelSource, Recipe, Resumed, StepReport, StopSignals, Summary, Trainer, axis_traffic,
 };
 use serde_json::json;
 
@@ -188,7 +187,7 @@ fn train(mut trainer: Trainer, steps: usize, tokens: usize, json: bool) -> Resul
         let report = match trainer.step() {
             Ok(Some(report)) => report,
             Ok(None) => break,
-            Err(error @ Error::Checkpoint(_)) => {
+            Err(error) if trainer.can_finish_after(&error) => {
                 outcome = Err(error.into());
                 break;
             }

@@ -48,6 +48,8 @@ pub struct Trainer<M: Model = RecipeModel> {
     held_out_scores: Option<Scores>,
     /// Set by a step whose numbers were not finite, after which the state is worthless.
     diverged: Option<StepReport>,
+    /// Set while the state has had an update that `progress` does not count yet.
+    is_mid_step: bool,
     compile_seconds: f64,
     step_seconds: Vec<f64>,
 }
@@ -124,13 +126,16 @@ impl<M: Model> Trainer<M> {
             training_scores: None,
             held_out_scores: None,
             diverged: None,
+            is_mid_step: false,
             compile_seconds,
             step_seconds: Vec::new(),
         })
     }
 
     /// Has [`finish`](Self::finish) call `export` with the model if the run is complete, even if
-    /// the last checkpoint cannot be saved.
+    /// the last checkpoint cannot be saved. The last update may have overflowed although its loss
+    /// was finite, so `export` should [check](meshloom_checkpoint::check_finite) what it writes, as
+    /// [`Export`](meshloom_hub::Export) does.
     #[must_use]
     pub fn export_with(self, export: impl Fn(&M) -> Result<()> + Send + Sync + 'static) -> Self {
         Self { export: Some(Box::new(export)), ..self }
@@ -179,16 +184,17 @@ impl<M: Model> Trainer<M> {
     /// Runs the steps that are left, calls `on_step` after each, and [finishes](Self::finish).
     ///
     /// One of the [`StopSignals`] ends the run after the current step. That step is saved, and so is
-    /// the last one before an error of the data source or of a save.
+    /// the last one before an error that [leaves the state good](Self::can_finish_after).
     pub fn run(mut self, mut on_step: impl FnMut(&Self, &StepReport)) -> Result<Trained<M>> {
         let signals = StopSignals::listen()?;
         loop {
             match self.step() {
                 Ok(Some(report)) => on_step(&self, &report),
                 Ok(None) => break,
-                Err(error @ (Error::Tensor(_) | Error::NotFinite { .. })) => return Err(error),
                 Err(error) => {
-                    if let Err(unsaved) = self.finish() {
+                    if self.can_finish_after(&error)
+                        && let Err(unsaved) = self.finish()
+                    {
                         tracing::error!("{unsaved}");
                     }
                     return Err(error);
@@ -234,6 +240,23 @@ impl<M: Model> Trainer<M> {
         Ok(Some(report))
     }
 
+    /// Whether [`finish`](Self::finish) can still save the work after [`step`](Self::step) gave
+    /// `error`. It can after a fault in a batch, an evaluation or a save, and not after an update
+    /// that failed or was not finite.
+    ///
+    /// With several processes it cannot after any [`Error::Tensor`], such as a row that one process
+    /// could not read: the others may be waiting in a collective, and would never join the save.
+    pub fn can_finish_after(&self, error: &Error) -> bool {
+        match error {
+            Error::NotFinite { .. } => false,
+            Error::Tensor(_) => {
+                let is_alone = Runtime::current().is_ok_and(|runtime| runtime.processes() == 1);
+                is_alone && !self.is_mid_step && self.state.wait().is_ok()
+            }
+            _ => true,
+        }
+    }
+
     /// The mean loss and metrics of the held-out rows, without dropout.
     pub fn evaluate(&self) -> Result<Scores> {
         let TrainOptions { batch, eval_batches, .. } = self.options;
@@ -269,7 +292,7 @@ impl<M: Model> Trainer<M> {
     }
 
     /// Saves the last step, and exports the model if the run is complete. State that is not finite
-    /// is neither saved nor exported.
+    /// is not saved, and after a loss that was not finite nothing is exported either.
     pub fn finish(mut self) -> Result<Summary> {
         self.check_finite()?;
         // If one of the two fails, the other still keeps the work.
@@ -311,6 +334,7 @@ impl<M: Model> Trainer<M> {
             rate: Tensor::scalar(self.options.schedule().at(steps) as f32),
         };
         let output = self.step.call(&mut self.state, &input)?;
+        self.is_mid_step = true;
         let loss: f32 = output.loss.item()?;
         let grad_norm: f32 = output.grad_norm.item()?;
         self.training_scores = Some(Scores { loss, metrics: read(output.metrics)? });
@@ -323,6 +347,7 @@ impl<M: Model> Trainer<M> {
         }
         self.check_finite()?;
         self.progress = next;
+        self.is_mid_step = false;
         self.step_seconds.push(seconds);
         Ok(report)
     }
