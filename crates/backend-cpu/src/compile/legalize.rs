@@ -11,7 +11,7 @@ pub(super) fn legalize(graph: &Graph) -> Result<Graph> {
     let mut b = Builder::new();
     let inputs = b.inputs(graph.types(graph.inputs()));
     let outputs = inline(&mut b, &graph, &inputs)?;
-    prune(&b.finish(outputs)?)
+    prune(&super::int64::split_into_words(&b.finish(outputs)?)?)
 }
 
 fn inline(b: &mut Builder, graph: &Graph, inputs: &[Value]) -> Result<Vec<Value>> {

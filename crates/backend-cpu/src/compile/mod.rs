@@ -1,6 +1,7 @@
 //! From a graph to a plan. No machine code is made, so this takes milliseconds.
 
 mod fuse;
+mod int64;
 mod legalize;
 mod lower;
 mod memory;

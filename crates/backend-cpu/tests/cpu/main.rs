@@ -73,3 +73,47 @@ fn a_transferred_buffer_is_not_overwritten_under_its_other_holder() {
         [[5.0], [6.0]]
     );
 }
+
+#[test]
+fn arithmetic_on_the_words_of_i64_is_exact() {
+    use meshloom_ir::{Direction, Graph, Padding, UnaryOp};
+
+    let word = 1i64 << 32;
+    let edges = [0, 1, -1, 7, -100, word / 2, word - 1, word, -word, 0x1234_5678_9abc_def1];
+    let edges = [&edges[..], &[-word / 2, -0x0fed_cba9_8765_4321, i64::MAX, i64::MIN]].concat();
+    let count = edges.len();
+    let input = Literal::new([count], &edges).unwrap();
+    let graph = Graph::build(std::slice::from_ref(input.ty()), |b, x| {
+        use BinaryOp::*;
+        use Direction::*;
+        let [rows, columns] = [0, 1].map(|dim| b.broadcast(x[0], &[count, count], &[dim]));
+        let mut results = Vec::new();
+        for op in [Add, Sub, Mul, Max, Min, And, Or, Xor, Div] {
+            results.push(b.binary(op, rows, columns));
+        }
+        for direction in [Eq, Ne, Lt, Le, Gt, Ge] {
+            results.push(b.compare(direction, rows, columns));
+        }
+        for dtype in [DType::Bool, DType::I32, DType::U32, DType::F32, DType::I8] {
+            let narrow = b.convert(results[1], dtype);
+            results.extend([narrow, b.convert(narrow, DType::I64)]);
+        }
+        results.extend([UnaryOp::Neg, UnaryOp::Not].map(|op| b.unary(op, rows)));
+        let index = b.op(Op::Iota { ty: input.ty().clone(), dim: 0 }, &[]);
+        let shifted = b.pad_dim(x[0], 0, Padding::edges(-2, 2), -word - 5);
+        let mixed = b.sub(shifted, index);
+        let reversed = b.op(Op::Reverse(vec![0]), &[mixed]);
+        let joined = b.concat(&[reversed, x[0]], 0);
+        results.push(b.clamp(joined, -3, word + 3));
+        results
+    })
+    .unwrap();
+    let expected = meshloom_eval::run(&graph, std::slice::from_ref(&input)).unwrap();
+
+    let cpu = Cpu::new();
+    let devices = cpu.devices(1).unwrap();
+    let argument = cpu.put(devices[0], &input).unwrap();
+    let outputs = cpu.compile(&Program::new(graph, devices)).unwrap().run(vec![vec![argument]]);
+    let found: Vec<_> = outputs.unwrap()[0].iter().map(|buffer| cpu.get(buffer).unwrap()).collect();
+    assert_eq!(found, expected);
+}

@@ -4,6 +4,7 @@ use meshloom_ir::{DType, Literal, Op, Padding, Scalar, Type, WindowDim};
 
 use super::Lowering;
 use super::pointwise::fits_word;
+use crate::compile::int64::{Join, Word};
 use crate::plan::Place;
 use crate::view::View;
 
@@ -39,6 +40,13 @@ impl Lowering<'_> {
                     self.copy(part, &whole.sliced(*dim, start, part.shape[*dim], 1));
                     start += part.shape[*dim];
                 }
+                whole
+            }
+            op if let Some(word) = Word::of(op) => word_of(&x[0], word),
+            op if Join::is(op) => {
+                let whole = self.fresh(ty);
+                self.copy(&x[0], &word_of(&whole, Word::Low));
+                self.copy(&x[1], &word_of(&whole, Word::High));
                 whole
             }
             _ => return None,
@@ -114,4 +122,10 @@ impl Lowering<'_> {
         self.copy(&from, &to);
         whole
     }
+}
+
+/// One word of each element of an `i64` tensor, in a little-endian memory.
+fn word_of(wide: &View, word: Word) -> View {
+    let strides = wide.strides.iter().map(|stride| 2 * stride).collect();
+    View { dtype: DType::U32, offset: 2 * wide.offset + word as isize, strides, ..wide.clone() }
 }
