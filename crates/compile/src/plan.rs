@@ -65,8 +65,20 @@ pub struct PlannedCollective {
     pub seconds: f64,
     /// The line that caused it.
     pub source: String,
+    /// The path of the latest parameter before it, such as `layers.3.up.weight`.
+    pub path: Option<String>,
     /// Why it is there.
     pub reason: String,
+}
+
+impl PlannedCollective {
+    /// The line, and the path with `*` for each index.
+    pub(crate) fn place(&self) -> String {
+        match &self.path {
+            Some(path) => format!("{} ({})", self.source, meshloom_ir::Origin::pattern(path)),
+            None => self.source.clone(),
+        }
+    }
 }
 
 impl Plan {
@@ -124,7 +136,7 @@ impl Plan {
     /// The collectives, with those that differ only in their layer added up; the slowest first.
     pub fn collective_groups(&self) -> Vec<PlannedCollective> {
         let mut totals = Vec::new();
-        for members in group_by(&self.collectives, |c| (&c.kind, &c.axes, &c.source, &c.reason)) {
+        for members in group_by(&self.collectives, |c| (&c.kind, &c.axes, c.place(), &c.reason)) {
             totals.push(PlannedCollective {
                 runs: members.iter().map(|member| member.runs).sum(),
                 bytes: members.iter().map(|member| member.bytes).sum(),
@@ -195,6 +207,7 @@ fn planned_collectives(lowered: &Lowered, estimate: &Estimate) -> Vec<PlannedCol
             bytes: transfer.bytes * runs as f64,
             seconds: transfer.seconds * runs as f64,
             source: transfer.origin.source.to_string(),
+            path: transfer.origin.path.as_deref().map(Into::into),
             reason: reason.into(),
         });
     }

@@ -23,12 +23,15 @@ pub struct Pipelining {
     /// The paths after which the stages end, such as `layers.4`. Without them the graph's boundary
     /// ops decide, and without those the stages are balanced by cost.
     pub cuts: Vec<String>,
+    /// For a graph that does not run the model, such as an optimizer's update alone: the rank that
+    /// holds each input, if one does. Each op then runs where its operands are.
+    pub input_ranks: Vec<Option<usize>>,
 }
 
 impl Default for Pipelining {
     fn default() -> Self {
         let schedule = schedule_named("1f1b").expect("1F1B is built in");
-        Self { axis: None, microbatches: 1, schedule, cuts: Vec::new() }
+        Self { axis: None, microbatches: 1, schedule, cuts: Vec::new(), input_ranks: Vec::new() }
     }
 }
 
@@ -43,8 +46,14 @@ impl Pipelining {
         StageMesh::new(mesh, Some(axis)).ok()?.lift(placement)
     }
 
-    fn key(&self) -> (&Option<String>, usize, &str, &[String]) {
-        (&self.axis, self.microbatches, self.schedule.name(), &self.cuts)
+    /// The rank of `mesh` on whose devices a placement is, if it is on just those.
+    pub fn rank_of(&self, placement: &Placement, mesh: &Mesh) -> Option<usize> {
+        let stages = StageMesh::new(mesh, Some(self.axis.as_deref()?)).ok()?;
+        (0..stages.ranks()).find(|&rank| placement.on(&stages.of_rank(rank)).is_some())
+    }
+
+    fn key(&self) -> impl Eq + Hash {
+        (&self.axis, self.microbatches, self.schedule.name(), &self.cuts, &self.input_ranks)
     }
 }
 

@@ -22,6 +22,7 @@ pub struct Expanded {
     axis: Option<String>,
     timetable: Option<Timetable>,
     cuts: Vec<String>,
+    input_ranks: Vec<Option<usize>>,
 }
 
 impl Expanded {
@@ -29,7 +30,7 @@ impl Expanded {
     /// rewrite for one microbatch, recomputation and differentiation.
     pub fn new(graph: &Graph, job: &Job) -> Result<Self> {
         let _span = info_span!("differentiate").entered();
-        let Pipelining { axis, microbatches, cuts, .. } = &job.pipelining;
+        let Pipelining { axis, microbatches, cuts, input_ranks, .. } = &job.pipelining;
         let stages = StageMesh::new(&job.request.mesh, axis.as_deref())?;
         if !cuts.is_empty() && axis.is_none() {
             return Err(Error::Cut("cuts need a mesh axis along which the stages lie".into()));
@@ -37,12 +38,24 @@ impl Expanded {
         if stages.ranks() == 1 && *microbatches == 1 && cuts.is_empty() {
             let graph = if job.remat { &expand::with_remat(graph)? } else { graph };
             let graph = simplify(&meshloom_autodiff::expand(graph)?)?;
-            return Ok(Self { graph, axis: None, timetable: None, cuts: Vec::new() });
+            return Ok(Self {
+                graph,
+                axis: None,
+                timetable: None,
+                cuts: Vec::new(),
+                input_ranks: Vec::new(),
+            });
         }
         let timetable = timetable_for(graph, &job.pipelining, stages.ranks())?;
         let (graph, cuts) = expand::pipelined(graph, job, timetable.stages())?;
         let graph = simplify(&stages.localize(&graph)?)?;
-        Ok(Self { graph, axis: axis.clone(), timetable: Some(timetable), cuts })
+        Ok(Self {
+            graph,
+            axis: axis.clone(),
+            timetable: Some(timetable),
+            cuts,
+            input_ranks: input_ranks.clone(),
+        })
     }
 
     /// The graph for one device. Ops that run for each microbatch have a stage.
@@ -79,7 +92,8 @@ impl Expanded {
         let Some(timetable) = &self.timetable else { return Ok(single_task(program, request)) };
         let _span = info_span!("split").entered();
         let stages = StageMesh::new(mesh, self.axis.as_deref())?;
-        let lowered = split::split(&program, &request.aliases, timetable, &stages)?;
+        let lowered =
+            split::split(&program, &request.aliases, &self.input_ranks, timetable, &stages)?;
         Ok(Lowered { cuts: self.cuts.clone(), ..lowered })
     }
 
@@ -107,6 +121,7 @@ fn timetable_for(graph: &Graph, pipelining: &Pipelining, ranks: usize) -> Result
         }
     }
     match parameter_counts[..] {
+        [] if !pipelining.input_ranks.is_empty() => Ok(timetable.forward_only()),
         [0] => Ok(timetable.forward_only()),
         [_] if timetable.trains() => Ok(timetable),
         [_] => {

@@ -13,7 +13,10 @@ macro_rules! metrics {
         #[non_exhaustive]
         pub enum Metric { $($(#[$doc])* $name,)* }
 
-        const ALL: &[Metric] = &[$(Metric::$name),*];
+        impl Metric {
+            /// Every metric.
+            pub const ALL: &[Self] = &[$(Self::$name),*];
+        }
     };
 }
 
@@ -51,8 +54,8 @@ metrics! {
 /// A runtime's counters and timers. It prints as a report.
 #[derive(Debug, Default)]
 pub struct Metrics {
-    counts: [AtomicU64; ALL.len()],
-    nanoseconds: [AtomicU64; ALL.len()],
+    counts: [AtomicU64; Metric::ALL.len()],
+    nanoseconds: [AtomicU64; Metric::ALL.len()],
 }
 
 impl Metrics {
@@ -87,7 +90,7 @@ impl Metrics {
 
 impl fmt::Display for Metrics {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for &metric in ALL.iter().filter(|&&metric| self.get(metric) > 0) {
+        for &metric in Metric::ALL.iter().filter(|&&metric| self.get(metric) > 0) {
             write!(f, "{:<28}{:>9}", format!("{metric:?}"), self.get(metric))?;
             match self.total_time(metric) {
                 Duration::ZERO => writeln!(f)?,

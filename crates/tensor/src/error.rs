@@ -42,7 +42,7 @@ impl Error {
 
     #[track_caller]
     pub(crate) fn invalid(problem: impl ToString) -> Self {
-        Self::Invalid { place: Source::caller(), problem: problem.to_string() }
+        Self::Invalid { place: crate::trace::current_line(), problem: problem.to_string() }
     }
 }
 

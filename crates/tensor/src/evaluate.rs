@@ -5,7 +5,7 @@ use std::sync::Weak;
 use meshloom_ir::{Element, Literal};
 use meshloom_runtime::{Array, CompileOptions, Runtime, Shard};
 
-use crate::flatten::Web;
+use crate::flatten::Ancestry;
 use crate::tensor::State;
 use crate::{Error, Result, Tensor, frontend, trace};
 
@@ -81,7 +81,7 @@ impl Tensor {
             return Ok(self.clone());
         }
         trace::note_read()?;
-        Ok(run(&Web::of(this, None)?, this)?.remove(0).into())
+        Ok(run(&Ancestry::of(this, None)?, this)?.remove(0).into())
     }
 }
 
@@ -93,36 +93,36 @@ pub(crate) fn all(tensors: &[Tensor]) -> Result<()> {
     if !tensors.iter().any(is_lazy) {
         return Ok(());
     }
-    let mut web = Web::of(tensors, None)?;
+    let mut ancestry = Ancestry::of(tensors, None)?;
     // What is marked for other devices is a program of its own, whose results then move.
-    while let Some(stray) = web.mesh().1.last() {
+    while let Some(stray) = ancestry.mesh().1.last() {
         let results = stray.results.get().into_iter().flatten().filter_map(Weak::upgrade);
         let results: Vec<_> = results.map(Tensor::of_cell).collect();
-        drop(web);
+        drop(ancestry);
         all(&results)?;
-        web = Web::of(tensors, None)?;
+        ancestry = Ancestry::of(tensors, None)?;
     }
-    let outputs = web.held_elsewhere();
-    let web = Web::of(&outputs, None)?;
-    for (tensor, array) in outputs.iter().zip(run(&web, &outputs)?) {
+    let outputs = ancestry.held_elsewhere();
+    let ancestry = Ancestry::of(&outputs, None)?;
+    for (tensor, array) in outputs.iter().zip(run(&ancestry, &outputs)?) {
         tensor.hold(array);
     }
     Ok(())
 }
 
-fn run(web: &Web, outputs: &[Tensor]) -> Result<Vec<Array>> {
+fn run(ancestry: &Ancestry, outputs: &[Tensor]) -> Result<Vec<Array>> {
     let runtime = Runtime::current()?;
-    let inputs: Vec<_> = web.leaves.iter().map(|leaf| (leaf.clone(), None)).collect();
-    let graph = web.graph(&inputs, outputs)?;
-    let mesh = web.only_mesh()?;
+    let inputs: Vec<_> = ancestry.leaves.iter().map(|leaf| (leaf.clone(), None)).collect();
+    let graph = ancestry.graph(&inputs, outputs)?;
+    let mesh = ancestry.only_mesh()?;
     let computation = frontend::computation(
         graph,
-        &Vec::from_iter(&web.leaves),
+        &Vec::from_iter(&ancestry.leaves),
         mesh,
         CompileOptions::default(),
     )?;
     let executable = runtime.compile(computation)?;
-    let wanted = web.leaves.iter().zip(executable.input_placements());
+    let wanted = ancestry.leaves.iter().zip(executable.input_placements());
     let arrays = wanted
         .map(|(leaf, placement)| frontend::bind(leaf, &runtime, placement))
         .collect::<Result<_>>()?;

@@ -13,7 +13,7 @@ use crate::{Error, Result, Tensor};
 
 /// The ops that some tensors depend on, and the tensors at which that search stopped.
 #[derive(Default)]
-pub(crate) struct Web {
+pub(crate) struct Ancestry {
     /// In the order in which they were written.
     pub(crate) nodes: Vec<Arc<Node>>,
     pub(crate) leaves: Vec<Tensor>,
@@ -52,24 +52,37 @@ struct ParameterUse {
 /// parameter replaces it by its own index.
 const NOT_YET_READ: usize = usize::MAX;
 
-impl Web {
+impl Ancestry {
     /// Searches back from `outputs`. With `since`, it stops at arguments and at all that was made
     /// before then; without, it sees through arguments to the tensors that they stand for.
     #[track_caller]
     pub(crate) fn of(outputs: &[Tensor], since: Option<u64>) -> Result<Self> {
-        let mut web = Self::default();
+        Self::up_to(outputs, since, &|_| false)
+    }
+
+    /// Like [`of`](Self::of), and it also stops at each tensor that `is_leaf`.
+    #[track_caller]
+    pub(crate) fn up_to(
+        outputs: &[Tensor],
+        since: Option<u64>,
+        is_leaf: &dyn Fn(&Tensor) -> bool,
+    ) -> Result<Self> {
+        let mut ancestry = Self::default();
         let mut seen = HashSet::new();
         let mut stack: Vec<_> = outputs.iter().rev().cloned().collect();
         while let Some(tensor) = stack.pop() {
-            if web.visited.contains_key(&Arc::as_ptr(&tensor.0)) {
+            if ancestry.visited.contains_key(&Arc::as_ptr(&tensor.0)) {
                 continue;
             }
+            let stops = is_leaf(&tensor);
             let producer = match &*tensor.state() {
                 State::Failed(error) => return Err((**error).clone()),
-                State::Pending { node, index } if since.is_none_or(|start| node.born > start) => {
+                State::Pending { node, index }
+                    if !stops && since.is_none_or(|start| node.born > start) =>
+                {
                     if seen.insert(Arc::as_ptr(node)) {
                         stack.extend(node.operands.iter().rev().cloned());
-                        web.nodes.push(node.clone());
+                        ancestry.nodes.push(node.clone());
                     }
                     Producer::Node { node: Arc::as_ptr(node), result: *index }
                 }
@@ -80,19 +93,50 @@ impl Web {
                     Producer::Alias(value.clone())
                 }
                 _ => {
-                    web.leaves.push(tensor.clone());
+                    ancestry.leaves.push(tensor.clone());
                     Producer::Leaf
                 }
             };
-            web.visited.insert(Arc::as_ptr(&tensor.0), Visited { tensor, producer });
+            ancestry.visited.insert(Arc::as_ptr(&tensor.0), Visited { tensor, producer });
         }
-        web.nodes.sort_unstable_by_key(|node| node.born);
-        Ok(web)
+        ancestry.nodes.sort_unstable_by_key(|node| node.born);
+        ancestry.move_producers_forward();
+        Ok(ancestry)
     }
 
-    /// The results that something outside the web still holds, and would have to compute again.
+    /// A node that reads a [redirected](crate::frontend::redirect) tensor may be older than that
+    /// tensor's producer. This moves such producers to just before their first readers.
+    fn move_producers_forward(&mut self) {
+        let address = |node: &Arc<Node>| Arc::as_ptr(node);
+        let mut unplaced: HashMap<_, _> =
+            self.nodes.iter().map(|node| (address(node), node.clone())).collect();
+        for node in std::mem::take(&mut self.nodes) {
+            // Each node with the number of its operands that have been looked at.
+            let mut stack = Vec::from_iter(unplaced.remove(&address(&node)).map(|node| (node, 0)));
+            while let Some((node, next)) = stack.pop() {
+                let Some(operand) = node.operands.get(next) else {
+                    self.nodes.push(node);
+                    continue;
+                };
+                let producer = match self.visited[&Arc::as_ptr(&operand.0)].producer {
+                    Producer::Node { node, .. } => unplaced.remove(&node),
+                    Producer::Leaf | Producer::Alias(_) => None,
+                };
+                stack.push((node, next + 1));
+                stack.extend(producer.map(|producer| (producer, 0)));
+            }
+        }
+    }
+
+    /// Whether one of the nodes gives `tensor`.
+    pub(crate) fn computes(&self, tensor: &Tensor) -> bool {
+        let visited = self.visited.get(&Arc::as_ptr(&tensor.0));
+        visited.is_some_and(|visited| matches!(visited.producer, Producer::Node { .. }))
+    }
+
+    /// The results that something outside the ancestry still holds, and would have to compute again.
     pub(crate) fn held_elsewhere(&self) -> Vec<Tensor> {
-        // A tensor with more handles than the web accounts for has one outside.
+        // A tensor with more handles than the ancestry accounts for has one outside.
         let mut handles = HashMap::<_, usize>::new();
         let operands = self.nodes.iter().flat_map(|node| &node.operands);
         for tensor in operands.chain(self.visited.values().map(|visited| &visited.tensor)) {
@@ -145,7 +189,7 @@ impl Web {
         outputs: &[Tensor],
     ) -> Result<Graph> {
         let mut b = Builder::new();
-        let mut values = Values { web: self, leaves: HashMap::new(), results: HashMap::new() };
+        let mut values = Values { ancestry: self, leaves: HashMap::new(), results: HashMap::new() };
         for (tensor, path) in inputs {
             let value = b.input(tensor.ty().clone());
             let parameter = path.clone().map(|path| ParameterUse { path, read_at: NOT_YET_READ });
@@ -158,7 +202,10 @@ impl Web {
             let path = parameter.as_ref().map(|parameter| parameter.path.clone());
             let arguments: Vec<_> = operands.iter().map(|x| x.value).collect();
             let Ok(results) = b.inline_with(&node.graph, &arguments, |b, op, x| {
-                b.origin.path.clone_from(&path);
+                // The ops of an inlined recording may have paths already.
+                if b.origin.path.is_none() {
+                    b.origin.path.clone_from(&path);
+                }
                 Ok::<_, Infallible>(b.copy(op, x))
             });
             let results =
@@ -183,7 +230,7 @@ fn naming_parameter(node: &Node, index: usize, operands: &[GraphValue]) -> Optio
 
 /// The values of the graph that is being built, by the tensors that they stand for.
 struct Values<'w> {
-    web: &'w Web,
+    ancestry: &'w Ancestry,
     leaves: HashMap<*const Cell, GraphValue>,
     results: HashMap<*const Node, Vec<GraphValue>>,
 }
@@ -191,12 +238,19 @@ struct Values<'w> {
 impl Values<'_> {
     fn get(&self, tensor: &Tensor) -> Result<GraphValue> {
         let address = Arc::as_ptr(&tensor.0);
-        let found = match self.web.visited.get(&address).map(|visited| &visited.producer) {
+        let found = match self.ancestry.visited.get(&address).map(|visited| &visited.producer) {
             Some(Producer::Alias(value)) => return self.get(value),
             Some(Producer::Node { node, result }) => {
                 self.results.get(node).map(|results| &results[*result])
             }
-            Some(Producer::Leaf) | None => self.leaves.get(&address),
+            Some(Producer::Leaf) => self.leaves.get(&address),
+            // An input that nothing reads, or a further result of a node that the search met.
+            None => self.leaves.get(&address).or_else(|| match &*tensor.state() {
+                State::Pending { node, index } => {
+                    Some(&self.results.get(&Arc::as_ptr(node))?[*index])
+                }
+                _ => None,
+            }),
         };
         let problem = "a tensor is used outside the function that made it";
         found

@@ -6,7 +6,7 @@ use meshloom_ir::splitmix;
 use meshloom_ir::{BinaryOp, Builder, Composite, DType, Op, Shape, Type, UnaryOp, Value};
 use meshloom_runtime::{Region, for_each_run};
 
-use crate::flatten::Web;
+use crate::flatten::Ancestry;
 use crate::tensor::{Checked, State, tick};
 use crate::trace::{Iteration, enclosing_loops};
 use crate::{Tensor, Tree};
@@ -174,7 +174,7 @@ impl Key {
         let mut pending = vec![self.high.clone(), self.low.clone()];
         while !pending.is_empty() {
             // A failed key fails whatever is drawn from it, so the answer does not matter.
-            let Ok(ancestors) = Web::of(&pending, Some(iteration.start)) else { return false };
+            let Ok(ancestors) = Ancestry::of(&pending, Some(iteration.start)) else { return false };
             pending.clear();
             for leaf in ancestors.leaves.iter().filter(|leaf| leaf.0.born > iteration.start) {
                 match &*leaf.state() {

@@ -6,7 +6,7 @@ use meshloom_ir::{Graph, Node, Op};
 
 /// For each input, whether a gradient flows to it from one of the `seeded` outputs. Flags that are
 /// left off the end of `seeded` count as false.
-pub(crate) fn reached_inputs(graph: &Graph, seeded: &[bool]) -> Vec<bool> {
+pub fn reached_inputs(graph: &Graph, seeded: &[bool]) -> Vec<bool> {
     let mut reached = vec![false; graph.value_count()];
     for (output, &is_seeded) in graph.outputs().iter().zip(seeded) {
         reached[output.index()] |= is_seeded;

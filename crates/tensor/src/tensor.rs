@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
-use meshloom_ir::{Builder, DType, Graph, Origin, Source, Type, Value};
+use meshloom_ir::{Builder, DType, Graph, Origin, Type, Value};
 use meshloom_mesh::Mesh;
 use meshloom_runtime::{Array, DataSource, Runtime};
 use meshloom_sharding::Placement;
@@ -208,7 +208,7 @@ impl Tensor {
     ) -> Result<Vec<Self>> {
         trace::stray_error()?;
         operands.iter().try_for_each(|operand| operand.intact())?;
-        let origin = Origin::new(Source::caller(), trace::current_scope());
+        let origin = Origin::new(trace::current_line(), trace::current_scope());
         let mut b = Builder::at(origin.clone());
         let inputs = b.inputs(operands.iter().map(|operand| operand.ty().clone()));
         let graph =

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use meshloom_ir::{Builder, DType, Graph, Op, Source, Type, Value};
 use meshloom_mesh::Mesh;
 
-use crate::flatten::Web;
+use crate::flatten::Ancestry;
 use crate::tensor::{State, tick};
 use crate::{Error, Result, Tensor, Tree};
 
@@ -71,6 +71,8 @@ pub(crate) struct Iteration {
 thread_local! {
     static FRAMES: RefCell<Vec<Frame>> = const { RefCell::new(Vec::new()) };
     static SCOPE: RefCell<Option<Arc<str>>> = const { RefCell::new(None) };
+    /// The line that ops get in place of their Rust caller's.
+    pub(crate) static LINE: RefCell<Option<Source>> = const { RefCell::new(None) };
     /// An error that arose outside any trace, and that no tensor carries.
     static STRAY_ERROR: RefCell<Option<Error>> = const { RefCell::new(None) };
 }
@@ -86,7 +88,9 @@ impl Trace {
     pub fn begin_full_graph() -> Self {
         let trace = Self::begin();
         FRAMES.with_borrow_mut(|frames| {
-            frames.iter_mut().for_each(|frame| frame.forbids_reads = true)
+            for frame in frames {
+                frame.forbids_reads = true;
+            }
         });
         trace
     }
@@ -108,10 +112,11 @@ impl Trace {
         let frame = FRAMES.with_borrow_mut(|frames| frames.last_mut().map(std::mem::take));
         let Frame { error, first_read, .. } = frame.unwrap_or_default();
         error.map_or(Ok(()), Err)?;
-        let web = Web::of(outputs, Some(self.start))?;
+        let ancestry = Ancestry::of(outputs, Some(self.start))?;
         let is_own =
             |leaf: &Tensor| leaf.0.born > self.start && matches!(*leaf.state(), State::Argument(_));
-        let captured: Vec<_> = web.leaves.iter().filter(|leaf| !is_own(leaf)).cloned().collect();
+        let captured: Vec<_> =
+            ancestry.leaves.iter().filter(|leaf| !is_own(leaf)).cloned().collect();
         let inputs: Vec<_> = self
             .arguments
             .iter()
@@ -119,9 +124,9 @@ impl Trace {
             .chain(captured.iter().map(|t| (t.clone(), None)))
             .collect();
         Ok(Traced {
-            graph: web.graph(&inputs, outputs)?,
+            graph: ancestry.graph(&inputs, outputs)?,
             captured,
-            mesh: web.only_mesh()?,
+            mesh: ancestry.only_mesh()?,
             first_read,
         })
     }
@@ -165,9 +170,9 @@ impl Trace {
 impl Drop for Trace {
     fn drop(&mut self) {
         FRAMES.with_borrow_mut(Vec::pop);
-        self.arguments
-            .iter()
-            .for_each(|(argument, _)| argument.set(State::Failed(Error::Escaped.into())));
+        for (argument, _) in &self.arguments {
+            argument.set(State::Failed(Error::Escaped.into()));
+        }
     }
 }
 
@@ -180,6 +185,11 @@ impl Traced {
         let build = |b: &mut Builder, x: &[Value]| Ok(b.node(op, x, region));
         Tensor::try_apply(name, &operands, self.mesh, build)
     }
+}
+
+#[track_caller]
+pub(crate) fn current_line() -> Source {
+    LINE.with_borrow(Clone::clone).unwrap_or(Source::caller())
 }
 
 pub(crate) fn current_scope() -> Option<Arc<str>> {
@@ -208,7 +218,9 @@ pub(crate) fn report_stray_error() -> Result<()> {
 
 pub(crate) fn record_error(error: &Error) {
     FRAMES.with_borrow_mut(|frames| {
-        frames.last_mut().map(|frame| _ = frame.error.get_or_insert_with(|| error.clone()))
+        if let Some(frame) = frames.last_mut() {
+            frame.error.get_or_insert_with(|| error.clone());
+        }
     });
 }
 
@@ -217,9 +229,9 @@ pub(crate) fn record_error(error: &Error) {
 pub(crate) fn note_read() -> Result<()> {
     let place = Source::caller();
     FRAMES.with_borrow_mut(|frames| {
-        frames
-            .iter_mut()
-            .for_each(|frame| _ = frame.first_read.get_or_insert_with(|| place.clone()));
+        for frame in frames.iter_mut() {
+            frame.first_read.get_or_insert_with(|| place.clone());
+        }
         let Some(frame) = frames.iter_mut().find(|frame| frame.forbids_reads) else {
             return Ok(());
         };

@@ -118,7 +118,7 @@ fn collectives(groups: &[PlannedCollective]) -> Markup {
                     td { (collective.axes.join(",")) }
                     td { (collective.runs) }
                     td { (human_bytes(collective.bytes)) }
-                    td { code { (collective.source) } }
+                    td { code { (collective.place()) } }
                     td { (collective.reason) }
                 }
             }

@@ -45,6 +45,7 @@ fn collective(collective: &PlannedCollective) -> Value {
         "bytes": collective.bytes.round() as u64,
         "runs": collective.runs,
         "source": collective.source,
+    "path": collective.path,
         "reason": collective.reason,
     })
 }

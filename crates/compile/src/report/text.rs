@@ -40,11 +40,11 @@ fn write_collectives(f: &mut fmt::Formatter<'_>, plan: &Plan) -> fmt::Result {
     let mut rows = Vec::new();
     for collective in listed {
         rows.push([
-            collective.kind,
+            collective.kind.clone(),
             collective.axes.join(","),
             collective.runs.to_string(),
             human_bytes(collective.bytes),
-            collective.source,
+            collective.place(),
             collective.reason,
         ]);
     }

@@ -139,7 +139,11 @@ impl<'a> Model<'a> {
                 read.path.rsplit_once('.').map_or(read.path, |(module, _)| module)
             })
         };
-        let runs: Vec<_> = self.uses.chunk_by(|a, b| unit(a) == unit(b)).collect();
+        let mut runs: Vec<_> = self.uses.chunk_by(|a, b| unit(a) == unit(b)).collect();
+        if runs.iter().filter(|run| run[0].layer.is_some()).count() < stages {
+            // A model that shares its weights in depth runs one layer many times.
+            runs = runs.into_iter().flat_map(repetitions).collect();
+        }
         let (layers, what) = match runs.iter().filter(|run| run[0].layer.is_some()).count() {
             0 => (runs.len(), "modules"),
             layers => (layers, "layers"),
@@ -158,6 +162,12 @@ impl<'a> Model<'a> {
         };
         Ok(balance(runs.len(), stages, cost).into_iter().map(|unit| places[unit]).collect())
     }
+}
+
+/// Cuts `run` wherever it comes back to its first weight.
+fn repetitions<'r, 'a>(run: &'r [Use<'a>]) -> impl Iterator<Item = &'r [Use<'a>]> {
+    let first = run[0].path;
+    run.chunk_by(move |last, next| next.path != first || last.path == first)
 }
 
 fn running_sum<T: Copy + std::ops::Add<Output = T>>(mut items: Vec<T>) -> Vec<T> {

@@ -47,13 +47,18 @@ pub(super) struct Assignment<'a> {
 }
 
 impl<'a> Assignment<'a> {
-    pub(super) fn new(graph: &'a Graph, aliases: &[(usize, usize)], timetable: &Timetable) -> Self {
+    pub(super) fn new(
+        graph: &'a Graph,
+        aliases: &[(usize, usize)],
+        input_ranks: &[Option<usize>],
+        timetable: &Timetable,
+    ) -> Self {
         // What any rank can make by itself, from constants and the scalar inputs.
         let from_scalars = graph.made_from_scalars(Scalars::Inputs, |node| {
             node.regions.is_empty() && !matches!(node.op, Op::Collective { .. } | Op::Accumulate)
         });
         let repeated = repeat::repeated_nodes(graph, &from_scalars);
-        let ranks = ranks::ranks_of_values(graph, &from_scalars, aliases, timetable);
+        let ranks = ranks::ranks_of_values(graph, &from_scalars, aliases, input_ranks, timetable);
         let mut tasks = microbatch::assign(graph, &repeated, timetable);
         once::assign(graph, &repeated, &ranks, &mut tasks);
 

@@ -44,11 +44,12 @@ use crate::{Lowered, Port, Result, Timetable};
 pub(crate) fn split(
     program: &Partitioned,
     aliases: &[(usize, usize)],
+    input_ranks: &[Option<usize>],
     timetable: &Timetable,
     stages: &StageMesh<'_>,
 ) -> Result<Lowered> {
     let graph = &program.graph;
-    let assignment = Assignment::new(graph, aliases, timetable);
+    let assignment = Assignment::new(graph, aliases, input_ranks, timetable);
     let pieces = tasks::extract(graph, &assignment, aliases)?;
     let mut sequencer = Sequencer::new(graph, &assignment, &pieces, timetable);
 

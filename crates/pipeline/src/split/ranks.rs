@@ -2,7 +2,7 @@
 //!
 //! An op with a stage runs on that stage's rank. For the rest, the optimizer's ops connect a weight,
 //! its gradient and its moments into one *group*, and a group lives on one rank: the first that sums a
-//! gradient for it, or else the first that reads it. A tied weight is thereby updated in one place.
+//! gradient for it, or else the first that reads or holds it. A tied weight is thereby updated in one place.
 //!
 //! Scalars join no group, or the gradients' norm would connect all weights. Those from several ranks
 //! meet on rank 0.
@@ -16,6 +16,7 @@ pub(super) fn ranks_of_values(
     graph: &Graph,
     from_scalars: &ValueTable<bool>,
     aliases: &[(usize, usize)],
+    input_ranks: &[Option<usize>],
     timetable: &Timetable,
 ) -> ValueTable<Option<usize>> {
     let is_tensor = |value: Value| !from_scalars[value] && graph.ty(value).rank() > 0;
@@ -37,7 +38,12 @@ pub(super) fn ranks_of_values(
             groups.join(graph.inputs()[input], graph.outputs()[output]);
         }
     }
-    let claims = best_claims(graph, &mut groups, timetable);
+    let mut claims = best_claims(graph, &mut groups, timetable);
+    for (&input, &rank) in graph.inputs().iter().zip(input_ranks) {
+        if let Some(rank) = rank {
+            claims[groups.find(input)].get_or_insert(Claim { reason: Reason::Reads, rank });
+        }
+    }
     let mut rank_of_group = |value: Value| claims[groups.find(value)].map_or(0, |claim| claim.rank);
 
     let mut ranks = ValueTable::new(graph, None);

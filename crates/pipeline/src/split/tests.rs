@@ -35,7 +35,7 @@ fn split(schedule: &str) -> Lowered {
     let stages = StageMesh::new(&mesh, Some("stage")).unwrap();
     let program = partition(&graph, &Request::new(&graph, stages.of_rank(0))).unwrap();
     let timetable = Timetable::new(&*schedule_named(schedule).unwrap(), 2, 2).unwrap();
-    super::split(&program, &[(0, 0), (1, 1)], &timetable, &stages).unwrap()
+    super::split(&program, &[(0, 0), (1, 1)], &[], &timetable, &stages).unwrap()
 }
 
 /// Shows the programs that run for each microbatch, and each rank's steps.

@@ -24,11 +24,15 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod recording;
+
 use meshloom_ir::{DType, Graph, Type};
 use meshloom_mesh::Mesh;
 use meshloom_runtime::{Array, CompileOptions, Computation, Runtime};
 use meshloom_sharding::Placement;
 
+pub use self::recording::{Moment, Recording, at_line, identity, is_lazy, op, redirect};
+pub use crate::reach::reached_inputs;
 use crate::tensor::{Mark, State};
 use crate::{Error, Result, Tensor, Tree};
 
