@@ -5,6 +5,7 @@ mod downstream;
 mod hardware;
 mod memcheck;
 mod plugins;
+mod python;
 mod shell;
 mod test;
 mod tidy;
@@ -18,6 +19,7 @@ use clap::Parser;
 #[command(bin_name = "cargo xtask")]
 enum Task {
     Test(test::Args),
+    Python(python::Args),
     Bench(bench::Args),
     Memcheck(memcheck::Args),
     Plugins(plugins::Args),
@@ -40,6 +42,7 @@ fn run() -> anyhow::Result<()> {
         Task::Bench(args) => bench::run(&args),
         Task::Hardware(args) => hardware::run(&args),
         Task::Test(args) => test::run(&args),
+        Task::Python(args) => python::run(&args),
         Task::Memcheck(args) => memcheck::run(&args),
         Task::Tidy => tidy::run(),
         Task::Downstream => downstream::run(),

@@ -3,12 +3,13 @@
 use anyhow::Result;
 
 use crate::plugins::Plugin;
+use crate::python;
 use crate::shell::{self, cargo};
 
 /// Runs the tests and the doctests, and installs nextest first if it is missing.
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// Also run the tests that need Open MPI, a PJRT plugin or a download.
+    /// Also run the tests that need Open MPI, a PJRT plugin, PyTorch or a download.
     #[arg(long)]
     all: bool,
     /// Further arguments for `cargo nextest run`, such as part of a test's name.
@@ -29,6 +30,9 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     }
     if args.nextest.is_empty() {
         shell::run(&mut cargo(&format!("test --doc --workspace {features}")))?;
+        if args.all {
+            python::run(&python::Args { mpi: true, pytest: Vec::new() })?;
+        }
     }
     Ok(())
 }

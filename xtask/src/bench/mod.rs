@@ -1,6 +1,7 @@
 //! `cargo xtask bench`.
 
 mod overheads;
+mod package;
 mod planning;
 mod report;
 mod runners;
@@ -56,6 +57,8 @@ enum Part {
     Overheads,
     /// Whole training steps.
     Steps,
+    /// A step of transformers' models through the PyTorch package, against `meshloom train`.
+    Package,
     /// The time that planning takes, and the cost model's estimates beside measured steps.
     Planning,
 }
@@ -97,6 +100,10 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     }
     if wants(Part::Planning) {
         planning::run(&Runner::set_up(args)?)?;
+    }
+    // It installs PyTorch, so it runs only when it is named.
+    if args.only == Some(Part::Package) {
+        package::run(&Runner::set_up(args)?)?;
     }
     if !wants(Part::Steps) {
         return Ok(());

@@ -1,6 +1,6 @@
 //! Starts Meshloom and its peers on the same work.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
@@ -29,9 +29,7 @@ impl<'a> Runner<'a> {
     /// Builds Meshloom, and installs the peers if they are wanted and no Python was named.
     pub(super) fn set_up(args: &'a Args) -> Result<Self> {
         shell::run(&mut cargo("build --release --package meshloom-cli"))?;
-        let target = std::path::absolute(
-            std::env::var_os("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into()),
-        )?;
+        let target = shell::target_folder()?;
         let python = args.python.clone().unwrap_or_else(|| target.join("peers/bin/python"));
         if !args.peers.is_empty() && args.python.is_none() {
             if !python.exists() {
@@ -56,7 +54,10 @@ impl<'a> Runner<'a> {
             Some(peer) => self.peer(peer, model, layout),
             None => Some(self.meshloom(model, layout)),
         };
-        let Some(mut command) = command else { return Ok(None) };
+        command.map(|command| self.measure(command, model)).transpose()
+    }
+
+    fn measure(&self, mut command: Command, model: &str) -> Result<Run> {
         let Args { steps, batch, seq, .. } = *self.args;
         let work = match model {
             STACKED => format!("--steps {} --batch 64 --seq 2 --lr 0.1", steps.unwrap_or(30)),
@@ -65,7 +66,7 @@ impl<'a> Runner<'a> {
         let output = shell::output(command.args(["--model", model]).args(work.split(' ')));
         // Each run of `torch.compile` must do all of its compiling.
         let _ = std::fs::remove_dir_all(self.inductor_cache());
-        parse(&output?).map(Some).with_context(|| format!("{command:?} printed no result"))
+        parse(&output?).with_context(|| format!("{command:?} printed no result"))
     }
 
     fn meshloom(&self, model: &str, layout: Layout) -> Command {
@@ -83,6 +84,13 @@ impl<'a> Runner<'a> {
             }
         };
         self.command(&format!("train --json --clip 0 --lr-schedule constant {work} --mesh {mesh}"))
+    }
+
+    /// The same work as [`run`](Self::run) gives the command, through the PyTorch package in `python`.
+    pub(super) fn run_package(&self, python: &Path, model: &str, layout: Layout) -> Result<Run> {
+        let mut command = Command::new(python);
+        command.arg("xtask/peers/package_train.py").args(["--layout", &name(layout)]);
+        self.measure(command, model)
     }
 
     /// `meshloom` with the words of `arguments`.
