@@ -85,10 +85,16 @@ class Run:
     counts: list
 
 
+def changed_by(change, model):
+    """What `change` returns, or the model if it works in place or is absent."""
+    result = change(model) if change else None
+    return model if result is None else result
+
+
 def train(task, device, prepare=None, place=None, optimizer=adamw, body=None, steps=3, raw=False):
     """`prepare` gives what to call in place of the model, and `body` makes a loss's gradients."""
     model = copy.deepcopy(task.model).to(device)
-    run = (prepare and prepare(model)) or model
+    run = changed_by(prepare, model)
     optimizer = optimizer([p for p in model.parameters() if p.requires_grad])
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, steps)
     result = Run(model, optimizer, [], {}, [])
@@ -128,8 +134,7 @@ def compare(task, layout=None, place=None, prepare=None, tolerance=2e-5, raw=Tru
     """Trains on both devices. `prepare` is for both, and `layout` only for Meshloom's."""
 
     def lay_out(model):
-        model = (prepare and prepare(model)) or model
-        return (layout and layout(model)) or model
+        return changed_by(layout, changed_by(prepare, model))
 
     found = train(task, DEVICE, lay_out, place, raw=raw, **settings)
     assert_same(found, train(task, "cpu", prepare, raw=raw, **settings), tolerance)

@@ -1,5 +1,6 @@
 """PyTorch's own samples of each op, against the CPU: values and gradients in float32."""
 
+import gc
 import pathlib
 import warnings
 
@@ -13,6 +14,10 @@ SAMPLES = 6
 LEAST_WITHOUT_HOST = 400
 
 OPS = {op.full_name: op for op in op_db if torch.float32 in op.supported_dtypes("cpu")}
+
+# Garbage is collected before each program with gradients is compiled. There are thousands of those
+# here, so the collector is spared the many objects that describe the ops.
+gc.freeze()
 
 
 def read_expectations():

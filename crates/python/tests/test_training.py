@@ -284,12 +284,19 @@ def test_derivatives_at_padding_ties_and_rows_that_see_nothing():
         q = torch.linspace(-1, 1, 12).view(1, 1, 3, 4).to(device).requires_grad_()
         mask = torch.tensor([[1, 1, 0], [0, 0, 0], [1, 1, 1]], device=device).bool()
         terms = [F.embedding(torch.tensor([1, 2, 1], device=device), table, padding_idx=1)]
-        terms += [x.relu(), 2 * x.max(1).values, 3 * x.amax(1), 5 * x.clamp(0, 2), (x * 0).norm()]
+        terms += [x.relu(), 2 * x.max(1).values, 3 * x.amax(1), (x * 0).norm()]
         terms += [F.scaled_dot_product_attention(q, q, q, mask), F.softplus(x * 100)]
         sum(term.sum() for term in terms).backward()
         return [leaf.grad.cpu() for leaf in (table, x, q)]
 
     torch.testing.assert_close(gradients(DEVICE), gradients("cpu"))
+
+
+def test_clamp_has_no_gradient_at_its_bounds():
+    # Not compared with the CPU, whose choice depends on PyTorch's version.
+    x = torch.tensor([0.0, 1, 2], device=DEVICE, requires_grad=True)
+    x.clamp(0, 2).sum().backward()
+    assert x.grad.tolist() == [0, 1, 0]
 
 
 @either_way
