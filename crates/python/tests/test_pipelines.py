@@ -1,5 +1,8 @@
 """Pipelines give the whole batch's loss and gradients."""
 
+import copy
+import pickle
+
 import meshloom
 import pytest
 import torch
@@ -127,3 +130,21 @@ def test_what_a_pipeline_cannot_do_is_refused_by_name():
     with pytest.raises(meshloom.Error, match=r"support.py:\d+.*statistic over the whole batch"):
         pipelined(Task(normed, {"x": torch.randn(4, 3), "target": torch.randn(4, 3)}))
     compare(blocks())
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_of_a_pipeline_has_its_own_weights_and_the_same_stages(clone):
+    task = blocks()
+    expected = train(task, "cpu")
+    model = copy.deepcopy(task.model).to(DEVICE)
+    original = meshloom.Pipeline(model, mesh(stage=2), ["layers.1"], num_microbatches=2)
+    twin = clone(original)
+    optimizer = torch.optim.SGD(twin.parameters(), 0.1)
+    loss = task.loss(twin, {name: x.to(DEVICE) for name, x in task.batch.items()})
+    loss.backward()
+    optimizer.step()
+    assert len(meshloom.plan().programs()) > 1
+    assert loss.item() == pytest.approx(expected.losses[0], abs=1e-5)
+    before = task.model.layers[0][0].weight
+    assert torch.equal(original.layers[0][0].weight.cpu(), before)
+    assert not torch.equal(twin.layers[0][0].weight.cpu(), before)

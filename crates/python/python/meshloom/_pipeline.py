@@ -1,7 +1,7 @@
 """Pipelines."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -41,13 +41,28 @@ class Pipeline(nn.Module):
         super().__init__()
         if isinstance(pipeline_cuts, str) or num_microbatches < 1:
             raise _core.Error("a pipeline takes a list of cuts, and at least one microbatch")
-        home = _core.Home.pipeline(native(mesh), pipeline_cuts or [], num_microbatches, schedule)
-        _core.set_home([storage_of(parameter) for parameter in model.parameters()], home)
-        _origin.name_parameters(model)
-        _private.share_contents(self, _private.uncompiled(model))
+        self._settings = mesh, list(pipeline_cuts or []), num_microbatches, schedule
         vars(self)["module"] = model
         self.training = model.training
-        self.__class__ = _with_signature_of(type(self), type(_private.uncompiled(model)))
+        self._take_over(model.parameters())
+
+    def _take_over(self, parameters: Iterable[Tensor]) -> None:
+        mesh, cuts, microbatches, schedule = self._settings
+        home = _core.Home.pipeline(native(mesh), cuts, microbatches, schedule)
+        _core.set_home([storage_of(parameter) for parameter in parameters], home)
+        model = _private.uncompiled(self.module)
+        _origin.name_parameters(model)
+        _private.share_contents(self, model)
+        self.__class__ = _with_signature_of(type(self), type(model))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """The class that has the model's signature cannot be imported, so a copy makes its own."""
+        return _blank, (type(self).__base__,), self.__getstate__()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # `torch.load` may have put them on the host.
+        self._take_over(filter(is_ours, self.module.parameters()))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = _begin(args, kwargs)
@@ -70,6 +85,10 @@ class Pipeline(nn.Module):
         if "module" not in vars(self):
             raise AttributeError(name)
         return getattr(self.module, name)
+
+
+def _blank(pipeline: type[Pipeline]) -> Pipeline:
+    return pipeline.__new__(pipeline)
 
 
 def _with_signature_of(pipeline: type[Pipeline], model: type[nn.Module]) -> type[Pipeline]:
