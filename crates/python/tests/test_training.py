@@ -202,8 +202,35 @@ def after_launch(x):
     return x
 
 
+def with_hook_before_node(x):
+    x.grad_fn.register_prehook(lambda gradients: (2 * gradients[0],))
+    return x
+
+
+def with_hook_after_node(x):
+    x = x.tanh()
+    x.grad_fn.register_hook(lambda gradients, _: (2 * gradients[0],))
+    return x
+
+
+def with_other_data(x):
+    x = x * 1
+    x.data = x.sign() / 100
+    return x
+
+
 @pytest.mark.parametrize(
-    "change", [Reverse.apply, change_unseen, with_hook, through_host, after_launch]
+    "change",
+    [
+        Reverse.apply,
+        change_unseen,
+        with_hook,
+        with_hook_before_node,
+        with_hook_after_node,
+        with_other_data,
+        through_host,
+        after_launch,
+    ],
 )
 def test_what_meshloom_cannot_differentiate_goes_to_pytorchs_engine(change):
     def prepare(model):
@@ -385,3 +412,19 @@ def test_a_step_that_is_refused_leaves_the_weights_as_they_were():
     with pytest.raises(meshloom.Error, match="limit"):
         meshloom.sync()
     torch.testing.assert_close(on_cpu(run.model.state_dict()), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("source", [lambda w: w, lambda w: 3 * w], ids=["leaf", "activation"])
+def test_a_view_that_was_taken_under_no_grad_passes_no_gradient(source):
+    weight = torch.ones(2, 2, device=DEVICE, requires_grad=True)
+    base = source(weight)
+    with torch.no_grad():
+        view = base[:1]
+    (weight.sum() + view.t().square().sum() + view.exp().sum()).backward()
+    assert weight.grad.tolist() == [[1, 1], [1, 1]]
+
+
+def test_each_element_of_an_expanded_leaf_has_its_own_gradient():
+    leaf = torch.ones(1, device=DEVICE).expand(3).requires_grad_()
+    (leaf * torch.arange(3, device=DEVICE)).sum().backward()
+    assert leaf.grad.tolist() == [0, 1, 2]

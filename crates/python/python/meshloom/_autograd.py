@@ -31,6 +31,8 @@ class History:
                 self.leaves.append(node.variable)
             elif _private.is_python_function(node) and _private.function_of(node) is not Opaque:
                 self.foreign = f"the `autograd.Function` {node.name().removesuffix('Backward')}"
+            elif _private.has_hooks(node):
+                self.foreign = f"a hook on the node {node.name()}"
 
 
 class _Deliver(torch.autograd.Function):
@@ -78,6 +80,8 @@ def _run_backward(
         reason = "`retain_graph`, `create_graph`, `inputs` or `autograd.grad`"
     if not all(isinstance(x, Tensor) and is_ours(x) for x in [*outputs, *history.leaves]):
         reason = "a loss or a leaf on the host"
+    if any(map(_may_overlap, history.leaves)):
+        reason = "a leaf whose elements share their memory"
     if not reason and history.leaves and all(output.grad_fn for output in outputs):
         found = _core.backward(
             [view_of(output, Flow.INNER) for output in outputs],
@@ -102,6 +106,18 @@ def _run_backward(
     return _in_engine(lambda: run(outputs, cotangents), ends_pass=not create_graph)
 
 
+def _may_overlap(tensor: Tensor) -> bool:
+    """Meshloom finds a gradient for each element of a storage, and PyTorch for each of a leaf."""
+    if tensor.layout != torch.strided or tensor.is_contiguous():
+        return False
+    span = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride < span:
+            return True
+        span += stride * (size - 1)
+    return False
+
+
 def _in_engine(run: Callable[[], Any], ends_pass: bool) -> Any:
     is_nested = _core.begin_engine()
     try:
@@ -122,6 +138,18 @@ def _hook_activation(original: Callable[..., Any], tensor: Tensor, *args: Any) -
     return original(tensor, *args)
 
 
+@_private.hidden_from_dynamo
+def before_data_is_replaced(old: Tensor, new: Tensor) -> bool:
+    """After `old.data = new`, autograd keeps the history of `old`, and the tape has that of `new`.
+
+    Any two tensors are compatible, so `Module.to` moves parameters in place and ties stay.
+    """
+    if is_ours(old) and old.grad_fn is not None and not _private.is_fake(old):
+        _origin.begin_op()
+        _core.obstruct("an activation whose `.data` was replaced")
+    return True
+
+
 def _before_update(optimizer: torch.optim.Optimizer, *_: object) -> None:
     """Something may have read a parameter since the backward pass, as a forward pass does."""
     if any(is_ours(x) for group in optimizer.param_groups for x in group["params"][:1]):
@@ -136,5 +164,6 @@ def _begin_update() -> None:
 def install() -> None:
     register_optimizer_step_pre_hook(_before_update)
     _private.wrap_engine(_run_backward)
+    _private.watch_node_hooks()
     _private.wrap(Tensor, "register_hook", _hook_activation)
     _private.wrap(Tensor, "retain_grad", _hook_activation)

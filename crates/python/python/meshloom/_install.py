@@ -93,8 +93,7 @@ def _register_kernels() -> None:
     for key in ["PrivateUse1", "AutogradPrivateUse1"]:
         for op, function in whole.items():
             _aten.impl(op, function, key)
-        # `Module.to` then moves each parameter in place, so tied weights stay tied.
-        _aten.impl("_has_compatible_shallow_copy_type", lambda old, new: True, key)
+        _aten.impl("_has_compatible_shallow_copy_type", _autograd.before_data_is_replaced, key)
 
     _every_op.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for op, function in _autocast.kernels().items():

@@ -194,6 +194,28 @@ def function_of(node: Any) -> type:
     return node._forward_cls
 
 
+# Whether a hook has ever been put on a node. PyTorch does not say on which.
+_nodes_have_hooks = False
+
+
+def watch_node_hooks() -> None:
+    def note(original: Callable[..., Any], *args: Any) -> Any:
+        global _nodes_have_hooks
+        _nodes_have_hooks = True
+        return original(*args)
+
+    wrap(torch.autograd.Function, "_register_hook", note)
+
+
+def has_hooks(node: Any) -> bool:
+    """A node's hooks can be seen only through the handle of a further one."""
+    for register in [node.register_prehook, node.register_hook] if _nodes_have_hooks else []:
+        with register(lambda *_: None) as handle:
+            if len(handle.hooks_dict_ref()) > 1:
+                return True
+    return False
+
+
 def keeps_graph() -> bool:
     """Whether the running backward pass was told to retain its graph."""
     return _C._autograd._get_current_graph_task_keep_graph()

@@ -55,8 +55,18 @@ def flow_into(tensor: Tensor) -> int:
     if not (tensor.requires_grad and torch.is_grad_enabled()):
         return Flow.STOPPED
     base = _private.base_of(tensor)
+    if base is not tensor and base.requires_grad and _is_cut_off(tensor, base):
+        return Flow.STOPPED
     is_leaf = tensor.is_leaf or (base.is_leaf and base.requires_grad)
     return Flow.LEAF if is_leaf else Flow.INNER
+
+
+def _is_cut_off(view: Tensor, base: Tensor) -> bool:
+    """A view that was taken under `no_grad` claims to need a gradient, but passes none on."""
+    node, end = view.grad_fn, base.grad_fn
+    while node is not None and node is not end and len(edges := node.next_functions) == 1:
+        node = edges[0][0]
+    return node is None
 
 
 def view_of(tensor: Tensor, flow: int | None = None) -> _core.View:
