@@ -428,3 +428,24 @@ def test_each_element_of_an_expanded_leaf_has_its_own_gradient():
     leaf = torch.ones(1, device=DEVICE).expand(3).requires_grad_()
     (leaf * torch.arange(3, device=DEVICE)).sum().backward()
     assert leaf.grad.tolist() == [0, 1, 2]
+
+
+def test_a_gradient_scaler_skips_a_bad_step_without_the_host():
+    def run(device):
+        task = blocks()
+        model = task.model.to(device)
+        batch = {name: tensor.to(device) for name, tensor in task.batch.items()}
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        scaler = torch.amp.GradScaler(device, growth_interval=2)
+        scales = []
+        for factor in [1, torch.inf, 1, 1, 1]:
+            loss = task.loss(model, batch) * torch.tensor(float(factor), device=device)
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            scales.append(scaler.get_scale())
+        return scales, on_cpu(model.state_dict())
+
+    meshloom.configure(host_fallback="error")
+    torch.testing.assert_close(run(DEVICE), run("cpu"))

@@ -125,6 +125,10 @@ class Dispatcher:
             tensors = [values[place] for place in self.schema.targets]
             for place, result in zip(self.schema.targets, results, strict=True):
                 store(values[place], result, may_resize=place in self.schema.keyword_only)
+            # An op may write more tensors than it returns.
+            tensors = tensors[: self.schema.result_count]
+            if not tensors:
+                return None
         return tensors[0] if len(tensors) == 1 else tuple(tensors)
 
     def decompositions(self) -> Iterator[Callable[..., Any]]:

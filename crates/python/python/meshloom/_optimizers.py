@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import _core, _host, _private
-from ._dispatch import KERNELS, dispatcher_of, record, store
+from ._dispatch import DECOMPOSITIONS, KERNELS, dispatcher_of, record, store
 from ._private import Op
 from ._tensors import tensor_of, to_argument, view_of
 
@@ -62,7 +62,27 @@ def _fused_adam(
     return None
 
 
+def _unscale(gradients: Sequence[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
+    """For `GradScaler`. On the host, it would gather every gradient."""
+    for gradient in gradients:
+        found_inf.masked_fill_(~gradient.isfinite().all(), 1)
+        gradient.mul_(inverse_scale.reshape(()))
+
+
+def _update_scale(
+    scale: Tensor, streak: Tensor, found_inf: Tensor, growth: float, backoff: float, interval: int
+) -> Tensor:
+    has_failed = found_inf.reshape(()) != 0
+    is_due = streak + 1 == interval
+    grown = scale * growth
+    kept = torch.where(is_due.reshape(()) & grown.isfinite(), grown, scale)
+    streak.copy_(torch.where(has_failed | is_due, 0, streak + 1))
+    return scale.copy_(torch.where(has_failed, scale * backoff, kept))
+
+
 def install() -> None:
+    DECOMPOSITIONS[aten._amp_foreach_non_finite_check_and_unscale_.default] = _unscale
+    DECOMPOSITIONS[aten._amp_update_scale_.default] = _update_scale
     for name, arguments in _ARGUMENTS.items():
         operator = _core.Operator.find("linalg_vector_norm" if name == "norm" else name, arguments)
         assert operator
