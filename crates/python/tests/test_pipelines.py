@@ -148,3 +148,19 @@ def test_a_copy_of_a_pipeline_has_its_own_weights_and_the_same_stages(clone):
     before = task.model.layers[0][0].weight
     assert torch.equal(original.layers[0][0].weight.cpu(), before)
     assert not torch.equal(twin.layers[0][0].weight.cpu(), before)
+
+
+def test_the_caller_sees_what_a_pipeline_does_to_its_input_in_place():
+    task = blocks()
+    task.model = nn.Sequential(nn.ReLU(inplace=True), task.model)
+
+    def body(run, batch):
+        x = batch["x"].clone()
+        loss = (run(x) - x).square().mean()
+        loss.backward()
+        return loss
+
+    def layout(model):
+        return meshloom.Pipeline(model, mesh(stage=2), ["1.layers.1"], num_microbatches=2)
+
+    compare(task, layout, body=body)

@@ -65,9 +65,9 @@ class Pipeline(nn.Module):
         self._take_over(filter(is_ours, self.module.parameters()))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = _begin(args, kwargs)
+        (args, kwargs), copies = _begin(args, kwargs)
         outputs = self.module(*args, **kwargs)
-        _end()
+        _end(copies)
         return outputs
 
     def train(self, mode: bool = True) -> "Pipeline":
@@ -103,7 +103,10 @@ def _with_signature_of(pipeline: type[Pipeline], model: type[nn.Module]) -> type
 
 @_private.hidden_from_dynamo
 def _begin(args: Any, kwargs: Any) -> Any:
-    """The same arguments, with copies of the batch's tensors that the pipeline knows."""
+    """The same arguments, with copies of the batch's tensors that the pipeline knows.
+
+    It also gives each of those tensors with its copy.
+    """
     _origin.begin_op()
     tensors = [x for x in _private.tensors_in((args, kwargs)) if is_ours(x) and x.dim() > 0]
     if not tensors:
@@ -121,10 +124,14 @@ def _begin(args: Any, kwargs: Any) -> Any:
     def replaced(tensor: Tensor) -> Tensor:
         return copies.get(id(tensor), tensor)
 
-    return _private.map_tensors(replaced, (args, kwargs))
+    return _private.map_tensors(replaced, (args, kwargs)), [(x, replaced(x)) for x in batch]
 
 
 @_private.hidden_from_dynamo
-def _end() -> None:
+def _end(copies: list[tuple[Tensor, Tensor]]) -> None:
+    # The caller sees what the model has done to its inputs in place.
+    for tensor, copy in copies:
+        if storage_of(copy).writes:
+            tensor.copy_(copy)
     _origin.begin_op()
     _core.end_pipeline()
