@@ -185,3 +185,12 @@ def test_a_model_far_larger_than_the_host_is_built_marked_and_planned():
 def test_mistakes_are_named(mistake, message):
     with pytest.raises(meshloom.Error, match=message):
         mistake(torch.ones(2, 2, device=DEVICE))
+
+
+def test_optimizer_state_that_is_loaded_from_the_host_gets_its_parameters_layout():
+    saved = train(blocks(), "cpu").optimizer.state_dict()
+    model = meshloom.distribute_module(blocks().model.to(DEVICE), mesh(x=2), "fsdp")
+    optimizer = torch.optim.AdamW(model.parameters())
+    optimizer.load_state_dict(saved)
+    shards = meshloom.local_shards(optimizer.state[model.layers[0][0].weight]["exp_avg"])
+    torch.testing.assert_close(shards, list(saved["state"][0]["exp_avg"].chunk(2)))

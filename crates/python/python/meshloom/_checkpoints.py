@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from . import _core, _origin, _private, _random
-from ._sharding import lay_out_state
 from ._tensors import dtype_name, is_ours, tensor_of, view_of
 
 # The note that holds all but the device's tensors: `torch.save` of the states, in base 64, with
@@ -92,8 +91,6 @@ class Checkpoints:
         states = _private.map_with_path(loaded, outline)
         for name, stateful in objects.items():
             stateful.load_state_dict(states[name])
-            if isinstance(stateful, torch.optim.Optimizer):
-                lay_out_state(stateful)
         torch.set_rng_state(host_randomness)
         _random.set_rng_state(device_randomness)
         return checkpoint.step

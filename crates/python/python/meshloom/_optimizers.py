@@ -1,7 +1,7 @@
 """The ops of stock optimizers, which take all parameters at once."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from . import _core, _host, _private
 from ._dispatch import DECOMPOSITIONS, KERNELS, dispatcher_of, record, store
 from ._private import Op
+from ._sharding import lay_out_state
 from ._tensors import tensor_of, to_argument, view_of
 
 aten = torch.ops.aten
@@ -80,7 +81,16 @@ def _update_scale(
     return scale.copy_(torch.where(has_failed, scale * backoff, kept))
 
 
+def _load_state_dict(
+    original: Callable[..., None], optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any
+) -> None:
+    """Loaded state is not made like its parameter, and would be whole on every device."""
+    original(optimizer, *args, **kwargs)
+    lay_out_state(optimizer)
+
+
 def install() -> None:
+    _private.wrap(torch.optim.Optimizer, "load_state_dict", _load_state_dict)
     DECOMPOSITIONS[aten._amp_foreach_non_finite_check_and_unscale_.default] = _unscale
     DECOMPOSITIONS[aten._amp_update_scale_.default] = _update_scale
     for name, arguments in _ARGUMENTS.items():

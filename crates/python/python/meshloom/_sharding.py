@@ -153,6 +153,9 @@ def zero1(optimizer: Optimizer, mesh: Mesh, axis: Axis) -> Optimizer:
 @_private.hidden_from_dynamo
 def lay_out_state(optimizer: torch.optim.Optimizer) -> None:
     for parameter, state in optimizer.state.items():
+        # Some optimizers also keep entries that belong to no parameter.
+        if not (isinstance(parameter, Tensor) and is_ours(parameter)):
+            continue
         for tensor in state.values():
             if isinstance(tensor, Tensor) and is_ours(tensor):
                 _core.mark_like(view_of(tensor), view_of(parameter))
