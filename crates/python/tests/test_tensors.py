@@ -161,3 +161,18 @@ def test_a_read_says_its_line_and_cause(caplog):
     with caplog.at_level(logging.INFO, "meshloom"):
         assert (torch.ones(7, device=DEVICE) * 3).sum().item() == 21
     assert f"{__file__}:" in caplog.messages[0] and "reading a number" in caplog.messages[0]
+
+
+@pytest.mark.parametrize("size", [4, 2**19])
+def test_a_weight_does_not_follow_a_loaded_tensor_or_an_array_that_it_was_copied_from(
+    size, tmp_path
+):
+    torch.save(torch.ones(size), tmp_path / "ones.pt")
+    loaded, array = torch.load(tmp_path / "ones.pt"), torch.ones(size).numpy()
+    weights = [torch.nn.Parameter(torch.empty(size, device=DEVICE)) for _ in range(2)]
+    with torch.no_grad():
+        weights[0].copy_(loaded)
+        weights[1].copy_(torch.from_numpy(array))
+    loaded.zero_()
+    array[:] = 0
+    assert [weight.sum().item() for weight in weights] == [size, size]

@@ -90,12 +90,21 @@ def is_fake(tensor: object) -> bool:
     return isinstance(tensor, FakeTensor)
 
 
-def frozen_alias(tensor: Tensor) -> Tensor:
-    """The same memory. Where PyTorch owns it, a later write to `tensor` copies it first."""
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether `torch.func` has wrapped it. It then has no storage."""
+    return _C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def frozen_alias(tensor: Tensor) -> Tensor | None:
+    """The same memory, which a later write to `tensor` copies first, if PyTorch can do that."""
+    # NumPy may write to such a storage unseen, and that of `torch.load` has no allocator to copy
+    # with, so that the write would crash.
+    if not tensor.untyped_storage().resizable():
+        return None
     try:
         return torch._lazy_clone(tensor.detach())
     except RuntimeError:
-        return tensor.detach()
+        return None
 
 
 def address_of(tensor: Tensor) -> int:

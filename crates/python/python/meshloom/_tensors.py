@@ -1,5 +1,6 @@
 """Between PyTorch's tensors and the native module's views."""
 
+import contextlib
 import threading
 from collections.abc import Sequence
 from typing import Any, Final
@@ -10,6 +11,8 @@ from torch import Tensor
 from . import _core, _private
 
 NAME: Final = "meshloom"
+# Fewer bytes than this are copied faster than their mapping is found.
+_LARGE: Final = 2**20
 
 
 class Flow:
@@ -97,12 +100,26 @@ def upload(host: Tensor, is_weight: bool = False) -> _core.View:
     if host.layout != torch.strided:
         raise _core.Error(f"the device has no {host.layout} tensors")
     with torch.no_grad(), _private.without_autocast():
-        if is_weight and host.is_contiguous() and not host.is_neg():
-            owner = _private.frozen_alias(host)
-        else:
+        owner = None
+        if is_weight and host.is_cpu and host.is_contiguous() and not host.is_neg():
+            owner = host.detach() if _is_mapped(host) else _private.frozen_alias(host)
+        if owner is None:
             owner = host.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
     address = _private.address_of(owner)
     return _core.upload(owner, address, host.shape, host.stride(), dtype_name(host.dtype))
+
+
+def _is_mapped(host: Tensor) -> bool:
+    """Whether it lies in a privately mapped file, and is large enough for that to matter."""
+    if host.nbytes < _LARGE or host.untyped_storage().resizable():
+        return False
+    address = _private.address_of(host)
+    with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as mappings:
+        for mapping in mappings:
+            addresses, permissions, _, _, inode, *_ = mapping.split()
+            if address < int(addresses.partition(b"-")[2], 16):
+                return inode != b"0" and permissions.endswith(b"p")
+    return False
 
 
 def from_data(data: bytearray, shape: Sequence[int], dtype: str) -> Tensor:
