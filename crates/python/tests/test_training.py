@@ -8,6 +8,7 @@ import pytest
 import torch
 from support import DEVICE, Task, blocks, compare, compiled, decoder, launches, mesh, on_cpu, train
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn import functional as F
 
 either_way = pytest.mark.parametrize("layout", [None, compiled], ids=["lazy", "compiled"])
@@ -449,3 +450,28 @@ def test_a_gradient_scaler_skips_a_bad_step_without_the_host():
 
     meshloom.configure(host_fallback="error")
     torch.testing.assert_close(run(DEVICE), run("cpu"))
+
+
+def test_forward_mode_passes_through_fused_ops():
+    def tangent(device):
+        x = torch.arange(6.0, device=device).view(2, 3)
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(F.rms_norm(forward_ad.make_dual(x, x.cos()), [3])).tangent
+
+    torch.testing.assert_close(tangent(DEVICE).cpu(), tangent("cpu"))
+
+
+def test_gradients_for_each_example_by_torch_func():
+    def gradients(device):
+        task = blocks(count=1)
+        model = task.model.to(device)
+
+        labels = torch.arange(3, device=device)
+
+        def loss(parameters, x):
+            return F.cross_entropy(torch.func.functional_call(model, parameters, x), labels)
+
+        each = torch.func.vmap(torch.func.grad(loss), (None, 0))
+        return on_cpu(each(dict(model.named_parameters()), task.batch["x"].to(device)))
+
+    torch.testing.assert_close(gradients(DEVICE), gradients("cpu"))

@@ -97,7 +97,8 @@ def _run_backward(
             return _in_engine(lambda: run(outputs, cotangents), ends_pass=False)
 
     reason = reason or _core.obstacle()
-    if any(is_ours(x) and _core.is_pipelined(view_of(x)) for x in [*tensors, *history.leaves]):
+    stored = [x for x in [*tensors, *history.leaves] if not _private.is_transformed(x)]
+    if any(is_ours(x) and _core.is_pipelined(view_of(x)) for x in stored):
         raise _core.Error(
             f"a pipeline must differentiate its model itself, and cannot with {reason}"
         )

@@ -74,7 +74,8 @@ def at_line(line: Line | None) -> Iterator[None]:
 
 def name_parameters(model: nn.Module) -> None:
     for name, parameter in _private.uncompiled(model).named_parameters():
-        if is_ours(parameter):
+        # `functional_call` puts other tensors in their places, some with no storage.
+        if isinstance(parameter, nn.Parameter) and is_ours(parameter):
             storage_of(parameter).rename(name)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from . import _core, _origin, _private
 from ._dispatch import dispatcher_of
@@ -71,7 +72,9 @@ def _fused(op: Op, /, *args: Any, **kwargs: Any) -> Tensor:
     values = dispatcher.bind(args, kwargs)
     operands = [value for value in values if isinstance(value, Tensor)]
     # Dynamo traces with tensors that have only a type.
-    if not any(map(_private.is_fake, operands)):
+    if not any(
+        _private.is_fake(x) or _private.is_transformed(x) or _has_tangent(x) for x in operands
+    ):
         _origin.begin_op()
         try:
             results, pullback = dispatcher.lower(values)
@@ -79,6 +82,11 @@ def _fused(op: Op, /, *args: Any, **kwargs: Any) -> Tensor:
         except _core.NotLowered:
             pass
     return op.decompose(*args, **kwargs)
+
+
+def _has_tangent(tensor: Tensor) -> bool:
+    """Only PyTorch's own ops have derivatives in forward mode."""
+    return forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def _lstm_cell(
