@@ -475,3 +475,13 @@ def test_gradients_for_each_example_by_torch_func():
         return on_cpu(each(dict(model.named_parameters()), task.batch["x"].to(device)))
 
     torch.testing.assert_close(gradients(DEVICE), gradients("cpu"))
+
+
+@pytest.mark.parametrize(("option", "total"), [("scale_grad_by_freq", 1), ("sparse", 2)])
+def test_an_embeddings_options_reach_its_gradient(option, total):
+    weight = torch.arange(3.0, device=DEVICE).view(3, 1).requires_grad_()
+    ids = torch.tensor([[0, 2], [1, 2]], device=DEVICE)
+    rows = F.embedding(ids, weight, padding_idx=0, **{option: True})
+    rows.sum().backward()
+    assert rows.flatten().tolist() == [0, 2, 1, 2]
+    assert weight.grad.flatten().tolist() == [0, 1, total]

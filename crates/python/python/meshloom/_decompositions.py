@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _capture, _private
+from . import _capture, _core, _private
 from ._dispatch import DECOMPOSITIONS
 from ._private import Op
+from ._tensors import Flow, tensor_of, view_of
 
 aten = torch.ops.aten
 Indices = Sequence[Tensor | None]
@@ -55,6 +56,19 @@ def _index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool = F
 def _index_put_(x: Tensor, indices: Indices, values: Tensor, accumulate: bool, unsafe: bool) -> Any:
     result = _index_put(x, indices, values, accumulate)
     return result if result is NotImplemented else x.copy_(result)
+
+
+@_decomposes(aten.embedding.default)
+def _embedding(weight: Tensor, ids: Tensor, padding: int, by_count: bool, sparse: bool) -> Any:
+    """PyTorch's decomposition ignores the options, which change only the gradient."""
+    if not (by_count or sparse):
+        return NotImplemented
+    rows = aten.embedding(weight, ids, padding)
+    if not by_count:
+        return rows
+    counts = ids.new_zeros(len(weight)).index_add(0, ids.reshape(-1), ids.new_ones(ids.numel()))
+    fixed = tensor_of(_core.copy(view_of(rows, Flow.STOPPED)))
+    return fixed + (rows - fixed) / counts[ids].unsqueeze(-1)
 
 
 @_decomposes(aten.masked_select.default)
