@@ -20,13 +20,13 @@ use crate::storage::{Base, Home, Operand, View, record, stand_in_for};
 /// The rows that a pipeline was called on.
 pub(crate) struct Batch {
     tensors: Vec<Tensor>,
-    /// Whether the pipeline's forward pass has ended.
-    is_complete: bool,
+    /// When the pipeline's forward pass ended, if it has.
+    end: Option<Moment>,
 }
 
 impl Batch {
     pub(crate) fn is_open(&self) -> bool {
-        !self.is_complete
+        self.end.is_none()
     }
 }
 
@@ -90,7 +90,9 @@ impl Session {
         leaves: &[View],
     ) -> Result<Option<Vec<Option<View>>>> {
         if roots.iter().any(|root| Self::is_stale(&root.output)) {
-            self.obstruct("an activation from the host or from before a launch, in backward");
+            self.obstruct(
+                "an activation from the host, or from before a launch or a pipeline's call, in backward",
+            );
         }
         let mut terms = Vec::new();
         for Root { output, cotangent } in roots {
@@ -130,6 +132,11 @@ impl Session {
         let region = Region::new(&outputs, self.tape.start, inputs, |x| self.tape.is_stand_in(x))?;
         let body = region.graph(&outputs)?;
         let reached = frontend::reached_inputs(&body, &[true]);
+        let mut constants = region.operands.iter().zip(&reached).skip(wrt);
+        if constants.any(|(operand, &is_reached)| is_reached && self.tape.is_stand_in(operand)) {
+            self.obstruct("a leaf whose `.data` was replaced between two uses, in backward");
+            return Ok(None);
+        }
         if self.tape.batch.is_some() {
             self.make_activations_transient();
         }
@@ -161,7 +168,9 @@ impl Session {
         let value = leaf.storage.value();
         let made = frontend::identity(&value);
         let is_batch = batch.tensors.iter().any(|rows| frontend::identity(rows) == made);
-        is_batch || (frontend::is_lazy(&value) && made > self.tape.start)
+        let is_inside = made > self.tape.start && batch.end.is_none_or(|end| made < end);
+        let has_rows = |rows: &Tensor| rows.shape().first() == leaf.geometry.shape.first();
+        is_batch || (is_inside && frontend::is_lazy(&value) && batch.tensors.iter().any(has_rows))
     }
 
     /// Ends the tape after a backward pass, whoever made it.
@@ -191,13 +200,14 @@ impl Session {
         // Labels are often the very tensor that the inputs are.
         let mut seen = HashSet::new();
         tensors.retain(|tensor| seen.insert(frontend::identity(tensor)));
-        self.tape.batch = Some(Batch { tensors, is_complete: false });
+        self.tape.batch = Some(Batch { tensors, end: None });
     }
 
     /// Ends a pipeline's forward pass. One that takes no gradient is complete now.
     pub(crate) fn end_pipeline(&mut self) -> Result<()> {
         let Some(batch) = &mut self.tape.batch else { return Ok(()) };
-        batch.is_complete = true;
+        batch.end = Some(Moment::now());
+        self.pipelined = self.parameters.iter().filter_map(Weak::upgrade).collect();
         if !self.tape.leaves.is_empty() {
             return Ok(());
         }

@@ -51,6 +51,7 @@ impl Session {
 
         self.is_due = false;
         self.first_layer = None;
+        self.pipelined.clear();
         for storage in std::mem::take(&mut self.lazy).iter().filter_map(Weak::upgrade) {
             let mut contents = storage.lock();
             contents.is_listed = false;

@@ -37,6 +37,8 @@ pub(crate) struct Session {
     pub(crate) lazy: Vec<Weak<Storage>>,
     /// The storages that have names.
     pub(crate) parameters: Vec<Weak<Storage>>,
+    /// Keeps those alive from a pipeline's call to its launch, which finds the cuts by their names.
+    pub(crate) pipelined: Vec<Arc<Storage>>,
     pub(crate) tape: Tape,
     pub(crate) capture: Option<Capture>,
     /// Whether a step is complete but for its launch, which the next forward pass then causes.
@@ -93,6 +95,7 @@ impl Session {
             line: Source::default(),
             lazy: Vec::new(),
             parameters: Vec::new(),
+            pipelined: Vec::new(),
             tape: Tape::new(),
             capture: None,
             is_due: false,

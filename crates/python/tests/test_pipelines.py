@@ -1,6 +1,7 @@
 """Pipelines give the whole batch's loss and gradients."""
 
 import copy
+import gc
 import pickle
 
 import meshloom
@@ -164,3 +165,30 @@ def test_the_caller_sees_what_a_pipeline_does_to_its_input_in_place():
         return meshloom.Pipeline(model, mesh(stage=2), ["1.layers.1"], num_microbatches=2)
 
     compare(task, layout, body=body)
+
+
+def test_a_leaf_that_is_made_after_the_call_gets_its_gradient():
+    task = blocks()
+
+    def gradient(run, device):
+        y = run(task.batch["x"].to(device))
+        scale = torch.ones((), device=device, requires_grad=True)
+        (y * scale).square().mean().backward()
+        return scale.grad.item()
+
+    model = copy.deepcopy(task.model).to(DEVICE)
+    run = meshloom.Pipeline(model, mesh(stage=2), num_microbatches=2)
+    assert gradient(run, DEVICE) == pytest.approx(gradient(task.model, "cpu"), rel=1e-5)
+
+
+def test_gradients_outlive_their_model():
+    task = blocks()
+    model = copy.deepcopy(task.model).to(DEVICE)
+    run = meshloom.Pipeline(model, mesh(stage=2), num_microbatches=2)
+    run(task.batch["x"].to(DEVICE)).square().mean().backward()
+    gradients = [parameter.grad for parameter in model.parameters()]
+    del model, run
+    gc.collect()
+    task.model(task.batch["x"]).square().mean().backward()
+    expected = [parameter.grad for parameter in task.model.parameters()]
+    torch.testing.assert_close([gradient.cpu() for gradient in gradients], expected)

@@ -33,6 +33,9 @@ def output_of(process):
 
 def test_ctrl_c_interrupts_a_step_and_loses_nothing():
     process = start("""
+        import signal
+        # A shell's background job starts with the signal ignored.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         x = torch.eye(3000).to("meshloom")
         for _ in range(8):
             x = x @ x

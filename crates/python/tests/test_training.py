@@ -485,3 +485,15 @@ def test_an_embeddings_options_reach_its_gradient(option, total):
     rows.sum().backward()
     assert rows.flatten().tolist() == [0, 2, 1, 2]
     assert weight.grad.flatten().tolist() == [0, 1, total]
+
+
+def test_both_uses_count_if_a_weight_is_replaced_between_them():
+    def body(run, batch):
+        first = run(batch["x"]).square().mean()
+        bias = run.layers[0][0].bias
+        bias.data = bias.data * 2
+        loss = first + run(batch["x"]).square().mean()
+        loss.backward()
+        return loss
+
+    compare(blocks(), body=body)
