@@ -1,42 +1,37 @@
 //! Copies between layouts.
 
+use crate::element::{fill, for_element};
 use crate::isa::{Isa, vectorized};
-use crate::{Matrix, MatrixMut};
+use crate::{Element, Matrix, MatrixMut};
 
-/// Copies `from` into `to`, bit for bit, transposing in registers when its columns are contiguous.
+/// Copies `from` into `to`. An `f32` is copied bit for bit, and transposed in registers when the
+/// columns are contiguous.
 ///
 /// Panics if the shapes differ.
 pub fn copy_matrix(isa: Isa, from: Matrix<'_>, mut to: MatrixMut<'_>) {
     assert_eq!([from.rows, from.cols], [to.rows, to.cols]);
     if from.col_stride == 1 {
-        return vectorized!(isa, {
-            for row in 0..from.rows {
-                copy_short(from.row(row), to.row(row));
-            }
+        return for_element!(ELEMENT = from.element, {
+            vectorized!(isa, {
+                for row in 0..from.rows {
+                    let first = from.address(row, 0);
+                    // SAFETY: the row is contiguous, and as long as the one that is filled.
+                    fill(to.row(row), |col| unsafe { ELEMENT.read(first, col) });
+                }
+            })
         });
     }
-    let [rows, cols] = if from.row_stride == 1 { transpose_blocks(isa, from, &to) } else { [0, 0] };
-    for row in if cols == from.cols { rows } else { 0 }..from.rows {
-        for col in if row < rows { cols } else { 0 }..from.cols {
-            // SAFETY: the position is inside both matrices.
-            unsafe { *to.at(row, col) = *from.at(row, col) };
+    let transposes = from.row_stride == 1 && from.element == Element::F32;
+    let [rows, cols] = if transposes { transpose_blocks(isa, from, &to) } else { [0, 0] };
+    for_element!(ELEMENT = from.element, {
+        for row in if cols == from.cols { rows } else { 0 }..from.rows {
+            let first = from.address(row, 0);
+            for col in if row < rows { cols } else { 0 }..from.cols {
+                // SAFETY: the position is inside both matrices.
+                unsafe { *to.at(row, col) = ELEMENT.read(first, col * from.col_stride) };
+            }
         }
-    }
-}
-
-/// `copy_from_slice` without the call, which dominates on rows of a few cache lines.
-#[inline(always)]
-fn copy_short(from: &[f32], to: &mut [f32]) {
-    let (blocks, rest) = from.as_chunks::<16>();
-    let (to_blocks, to_rest) = to.as_chunks_mut::<16>();
-    for (to, from) in to_blocks.iter_mut().zip(blocks) {
-        *to = *from;
-        // Keeps the optimiser from turning the loop back into a call.
-        std::hint::black_box(());
-    }
-    if !rest.is_empty() {
-        to_rest.copy_from_slice(rest);
-    }
+    });
 }
 
 /// Copies the whole 8 by 8 blocks of a column-major matrix, and returns the shape that they cover.
@@ -55,7 +50,7 @@ fn transpose_blocks(isa: Isa, from: Matrix<'_>, to: &MatrixMut<'_>) -> [usize; 2
                         // SAFETY: the block is inside both matrices, and `isa` includes AVX.
                         unsafe {
                             transpose_8x8(
-                                from.at(row, col),
+                                from.address(row, col).cast(),
                                 from.col_stride,
                                 to.at(row, col),
                                 to.row_stride,

@@ -11,6 +11,9 @@ pub struct Isa(pub(crate) Level);
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Level {
+    /// AVX-512 with its dot product of bfloat16 pairs.
+    #[cfg(target_arch = "x86_64")]
+    Avx512Bf16(V4),
     #[cfg(target_arch = "x86_64")]
     Avx512(V4),
     #[cfg(target_arch = "x86_64")]
@@ -30,6 +33,8 @@ impl Isa {
     pub fn available() -> impl Iterator<Item = Self> {
         let levels = [
             #[cfg(target_arch = "x86_64")]
+            V4::try_new().filter(|_| has_fast_bf16()).map(Level::Avx512Bf16),
+            #[cfg(target_arch = "x86_64")]
             V4::try_new().map(Level::Avx512),
             #[cfg(target_arch = "x86_64")]
             V3::try_new().map(Level::Avx2),
@@ -43,6 +48,8 @@ impl Isa {
     /// The usual name of the instruction set.
     pub fn name(self) -> &'static str {
         match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512Bf16(_) => "AVX-512 BF16",
             #[cfg(target_arch = "x86_64")]
             Level::Avx512(_) => "AVX-512",
             #[cfg(target_arch = "x86_64")]
@@ -59,12 +66,25 @@ impl Isa {
     pub(crate) fn run<R>(self, body: impl FnOnce() -> R) -> R {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
-            Level::Avx512(simd) => simd.vectorize(body),
+            Level::Avx512Bf16(simd) | Level::Avx512(simd) => simd.vectorize(body),
             #[cfg(target_arch = "x86_64")]
             Level::Avx2(simd) => simd.vectorize(body),
             _ => body(),
         }
     }
+}
+
+/// Whether the processor has `vdpbf16ps`, and gains by it. AMD's do twice the FLOPs of `f32` with
+/// it, and Intel's since Sapphire Rapids only half.
+#[cfg(target_arch = "x86_64")]
+fn has_fast_bf16() -> bool {
+    // Under a hypervisor, `cpuid` takes microseconds.
+    static IS_FAST: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
+        let vendor = std::arch::x86_64::__cpuid(0);
+        let vendor = [vendor.ebx, vendor.edx, vendor.ecx].map(u32::to_le_bytes);
+        is_x86_feature_detected!("avx512bf16") && vendor.as_flattened() == b"AuthenticAMD"
+    });
+    *IS_FAST
 }
 
 /// Compiles a block once for each instruction set, and runs the version for `isa`.

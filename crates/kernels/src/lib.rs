@@ -20,6 +20,7 @@
 
 mod attention;
 mod copy;
+mod element;
 mod gemm;
 mod isa;
 mod math;
@@ -29,6 +30,7 @@ mod pointwise;
 mod reduce;
 mod scratch;
 mod softmax;
+mod window;
 
 #[expect(deprecated)]
 pub use attention::Attention;
@@ -36,10 +38,12 @@ pub use attention::{
     BackwardHead, Dropout, ForwardHead, FusedAttention, HeadOptions, Queries, QueryGradients,
 };
 pub use copy::copy_matrix;
-pub use gemm::{Addend, Epilogue, Gemm, peak_flops};
+pub use element::Element;
+pub use gemm::{Addend, Epilogue, Factor, Gemm, peak_flops};
 pub use isa::{Isa, prefetch};
 pub use matrix::{Matrix, MatrixMut};
 pub use norm::{Moments, norm, norm_backward};
 pub use pointwise::{Narrow, Routine, Words};
 pub use reduce::{accumulate, dot, max, sum};
 pub use softmax::{log_sum_exp, scaled_softmax};
+pub use window::Window;

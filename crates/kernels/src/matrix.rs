@@ -1,12 +1,17 @@
-//! Strided views of `f32` matrices.
+//! Strided views of matrices.
 
 use std::marker::PhantomData;
 use std::ops::Range;
 
+use crate::Element;
+
 /// A read-only matrix with any strides. A stride of zero repeats a row or a column.
+///
+/// It holds `f32`, unless it is made [of other elements](Self::from_raw_elements).
 #[derive(Clone, Copy, Debug)]
 pub struct Matrix<'a> {
-    pub(crate) data: *const f32,
+    pub(crate) data: *const u8,
+    pub(crate) element: Element,
     pub(crate) rows: usize,
     pub(crate) cols: usize,
     pub(crate) row_stride: usize,
@@ -41,13 +46,22 @@ impl<'a> Matrix<'a> {
     ///
     /// # Safety
     /// Every element must be readable, and written by no one, for `'a`.
-    pub unsafe fn from_raw(
-        data: *const f32,
+    pub unsafe fn from_raw(data: *const f32, shape: [usize; 2], strides: [usize; 2]) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { Self::from_raw_elements(data.cast(), Element::F32, shape, strides) }
+    }
+
+    /// The matrix of `element`s at `data`. Products, copies and attention can read any kind.
+    ///
+    /// # Safety
+    /// Every element must be aligned and readable, and written by no one, for `'a`.
+    pub unsafe fn from_raw_elements(
+        data: *const u8,
+        element: Element,
         [rows, cols]: [usize; 2],
-        strides: [usize; 2],
+        [row_stride, col_stride]: [usize; 2],
     ) -> Self {
-        let [row_stride, col_stride] = strides;
-        Self { data, rows, cols, row_stride, col_stride, borrow: PhantomData }
+        Self { data, element, rows, cols, row_stride, col_stride, borrow: PhantomData }
     }
 
     /// The same elements with rows and columns exchanged.
@@ -62,25 +76,27 @@ impl<'a> Matrix<'a> {
     #[inline]
     pub fn block(self, rows: Range<usize>, cols: Range<usize>) -> Self {
         assert!(rows.end <= self.rows && cols.end <= self.cols);
-        let data = self.at(rows.start, cols.start);
+        let data = self.address(rows.start, cols.start);
         Self { data, rows: rows.len(), cols: cols.len(), ..self }
     }
 
-    /// A row. Panics unless it exists and is contiguous.
+    /// A row. Panics unless it exists, is contiguous and holds `f32`.
     #[inline]
     pub(crate) fn row(self, row: usize) -> &'a [f32] {
+        assert_eq!(self.element, Element::F32);
         assert!(row < self.rows && (self.col_stride == 1 || self.cols <= 1));
         // A matrix without elements may have any strides, so its rows have no address.
         if self.cols == 0 {
             return &[];
         }
         // SAFETY: the row's elements belong to the matrix and are adjacent.
-        unsafe { std::slice::from_raw_parts(self.at(row, 0), self.cols) }
+        unsafe { std::slice::from_raw_parts(self.address(row, 0).cast(), self.cols) }
     }
 
     #[inline(always)]
-    pub(crate) fn at(self, row: usize, col: usize) -> *const f32 {
-        self.data.wrapping_add(row * self.row_stride + col * self.col_stride)
+    pub(crate) fn address(self, row: usize, col: usize) -> *const u8 {
+        let index = row * self.row_stride + col * self.col_stride;
+        self.data.wrapping_add(index * self.element.bytes())
     }
 }
 

@@ -79,9 +79,13 @@ impl FusedAttention<'_> {
         block: &Block,
         work: &mut Buffers<'_>,
     ) {
-        let softmax = softmax_of(isa, head, block);
-        let queries = live_rows(isa, head.rows.queries, block, &softmax, work.query_rows);
-        let d_out = live_rows(isa, head.rows.d_out, block, &softmax, work.d_out_rows);
+        let d_out = block.rows_of(isa, head.rows.d_out, work.d_out_rows);
+        // The buffer for the columns is free until they are made.
+        let out = block.rows_of(isa, head.rows.out, work.d_out_columns);
+        let softmax = softmax_of(isa, head, block, out, d_out);
+        block.rows_of(isa, head.rows.queries, work.query_rows);
+        let queries = live_rows(work.query_rows, block, &softmax);
+        let d_out = live_rows(work.d_out_rows, block, &softmax);
         let d_out_columns = columns(isa, d_out, work.d_out_columns);
         let scorer = Scorer {
             isa,
@@ -128,8 +132,15 @@ impl FusedAttention<'_> {
     }
 }
 
-/// A block's statistics. A query whose keys are all masked gets empty bounds.
-fn softmax_of(isa: Isa, head: &BackwardHead<'_>, block: &Block) -> Softmax {
+/// A block's statistics, from its rows of the output and of its gradient. A query whose keys are
+/// all masked gets empty bounds.
+fn softmax_of(
+    isa: Isa,
+    head: &BackwardHead<'_>,
+    block: &Block,
+    out: Matrix<'_>,
+    d_out: Matrix<'_>,
+) -> Softmax {
     let mut softmax = Softmax { bounds: block.bounds, lse: [0.0; BLOCK], deltas: [0.0; BLOCK] };
     for (lane, query) in block.queries.clone().enumerate() {
         softmax.lse[lane] = head.rows.lse.row(query)[0];
@@ -137,26 +148,18 @@ fn softmax_of(isa: Isa, head: &BackwardHead<'_>, block: &Block) -> Softmax {
             softmax.bounds.set(lane, 0..0);
         }
         let d_lse = head.d_lse.map_or(0.0, |d_lse| d_lse.row(query)[0]);
-        softmax.deltas[lane] =
-            dot(isa, head.rows.out.row(query), head.rows.d_out.row(query)) as f32 - d_lse;
+        softmax.deltas[lane] = dot(isa, out.row(lane), d_out.row(lane)) as f32 - d_lse;
     }
     softmax
 }
 
-/// A contiguous copy of a block's rows, with zeros for queries that see nothing: those may be padding.
-fn live_rows<'a>(
-    isa: Isa,
-    from: Matrix<'_>,
-    block: &Block,
-    softmax: &Softmax,
-    to: &'a mut [f32],
-) -> Matrix<'a> {
-    let shape = [block.queries.len(), from.cols];
-    copy_matrix(isa, rows_of(from, &block.queries), MatrixMut::new(to, shape));
+/// The rows in a block's buffer, with zeros for queries that see nothing: those may be padding.
+fn live_rows<'a>(rows: &'a mut [f32], block: &Block, softmax: &Softmax) -> Matrix<'a> {
+    let width = rows.len() / BLOCK;
     for lane in (0..block.queries.len()).filter(|&lane| softmax.bounds.is_empty(lane)) {
-        to[lane * from.cols..][..from.cols].fill(0.0);
+        rows[lane * width..][..width].fill(0.0);
     }
-    Matrix::new(to, shape)
+    Matrix::new(rows, [block.queries.len(), width])
 }
 
 /// Adds to each key of a run, in `totals`, the block's `rows` under that key's `weights`.

@@ -17,6 +17,13 @@ pub(super) struct Block {
     pub(super) runs: Vec<Run>,
 }
 
+impl Block {
+    /// A contiguous copy, in `f32`, of the block's rows of a matrix that has one for each query.
+    pub(super) fn rows_of<'a>(&self, isa: Isa, from: Matrix<'_>, to: &'a mut [f32]) -> Matrix<'a> {
+        compact(isa, rows_of(from, &self.queries), &(0..self.queries.len()), to)
+    }
+}
+
 /// Consecutive keys of a block.
 pub(super) struct Run {
     pub(super) keys: Range<usize>,

@@ -16,15 +16,17 @@ impl FusedAttention<'_> {
             seen.end * key_size,
             seen.end * value_size,
             key_size * BLOCK,
+            key_size * BLOCK,
             seen.len() * BLOCK,
             value_size * BLOCK,
         ];
-        with_scratch(&WORK, lengths, |[keys, values, query_columns, scores, mixed]| {
+        with_scratch(&WORK, lengths, |[keys, values, query_rows, query_columns, scores, mixed]| {
             let keys = compact(isa, self.keys, &seen, keys);
             let values = compact(isa, self.values, &seen, values);
             for ForwardHead { rows: Queries { queries, mut out, mut lse }, options } in heads {
                 for block in self.blocks(queries.rows, options.bias) {
-                    let queries = columns(isa, rows_of(queries, &block.queries), query_columns);
+                    let queries = block.rows_of(isa, queries, query_rows);
+                    let queries = columns(isa, queries, query_columns);
                     let scorer =
                         Scorer { isa, attention: self, options, block: &block, keys, queries };
                     let of_block = attend(&scorer, values, scores, mixed);

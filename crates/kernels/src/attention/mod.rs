@@ -20,7 +20,8 @@ thread_local!(static WORK: Scratch = const { Scratch::new(Vec::new()) });
 /// One head of keys and values, and how queries attend to it.
 ///
 /// Several heads of queries may share it. Working memory is linear in the number of keys, and tiles
-/// of keys that no query of a block sees are skipped. The methods panic if shapes disagree.
+/// of keys that no query of a block sees are skipped. Queries, keys, values, the output and its
+/// gradient may be read from any [`Element`](crate::Element). The methods panic if shapes disagree.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct FusedAttention<'a> {

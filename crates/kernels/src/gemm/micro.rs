@@ -2,19 +2,27 @@
 
 use pulp::Simd;
 
+use super::arithmetic::{Arithmetic, Vector};
+use super::factor::Run;
 use crate::Matrix;
 use crate::isa::prefetch;
 
-/// The operands of one tile. Strides count elements.
+/// The rows of `a` that a tile reads. Distances count bytes.
+pub(super) struct Strip<const ROWS: usize> {
+    pub data: *const u8,
+    pub row_offsets: [isize; ROWS],
+    /// The distance between the words of a run.
+    pub word_stride: usize,
+}
+
+/// The other operands of one tile. Strides count words.
 #[derive(Clone, Copy)]
 pub(super) struct Tile<'a> {
     pub rows: usize,
     pub cols: usize,
-    pub depth: usize,
-    pub a: *const f32,
-    pub a_row_stride: usize,
-    pub a_depth_stride: usize,
-    /// `depth` rows, each readable up to a whole number of vectors.
+    /// The words of each row of the strip: how many lie from each offset, in bytes, on.
+    pub runs: &'a [Run],
+    /// A row for each word of the runs, readable up to a whole number of vectors.
     pub b: *const f32,
     pub b_stride: usize,
     pub alpha: f32,
@@ -32,7 +40,8 @@ pub(super) struct Tile<'a> {
 /// units are busy with the current one.
 #[derive(Clone, Copy)]
 pub(super) struct Lookahead {
-    run: *const f32,
+    /// Positions and lengths count bytes.
+    run: *const u8,
     position: usize,
     run_length: usize,
     run_stride: usize,
@@ -42,7 +51,9 @@ pub(super) struct Lookahead {
 
 /// The depth that the kernel advances between two steps of the lookahead.
 pub(super) const STEP: usize = 16;
-const LINE: usize = 16;
+const LINE_BYTES: usize = 64;
+/// The `f32` in a cache line.
+const LINE: usize = LINE_BYTES / 4;
 
 impl Lookahead {
     pub(super) const IDLE: Self = Self {
@@ -60,12 +71,13 @@ impl Lookahead {
         if block.col_stride != 1 {
             return Self::IDLE;
         }
-        let lines = block.rows * block.cols.div_ceil(LINE);
+        let run_length = block.cols * block.element.bytes();
+        let lines = block.rows * run_length.div_ceil(LINE_BYTES);
         Self {
             run: block.data,
             position: 0,
-            run_length: block.cols,
-            run_stride: block.row_stride,
+            run_length,
+            run_stride: block.row_stride * block.element.bytes(),
             runs_left: block.rows,
             lines_per_step: lines.div_ceil(steps.max(1)).min(STEP),
         }
@@ -79,7 +91,7 @@ impl Lookahead {
                 return;
             }
             prefetch(self.run.wrapping_add(self.position));
-            self.position += LINE;
+            self.position += LINE_BYTES;
             if self.position >= self.run_length {
                 self.position = 0;
                 self.run = self.run.wrapping_add(self.run_stride);
@@ -93,59 +105,95 @@ impl Lookahead {
 /// columns, of which the last may be partial.
 ///
 /// # Safety
-/// The pointers of `tile` must be valid for its sizes, as its fields describe.
+/// The pointers of `strip` and `tile` must be valid for the tile's sizes, as their fields describe.
 #[inline(always)]
-pub(super) unsafe fn multiply<S: Simd, const ROWS: usize, const VECTORS: usize>(
-    simd: S,
+pub(super) unsafe fn multiply<A: Arithmetic, const ROWS: usize, const VECTORS: usize>(
+    arithmetic: A,
+    strip: &Strip<ROWS>,
     tile: &Tile<'_>,
     lookahead: &mut Lookahead,
 ) {
-    let lanes = S::F32_LANES;
+    arithmetic.run(
+        #[inline(always)]
+        // SAFETY: the caller's promise is passed on.
+        move || unsafe {
+            let sums = accumulate::<A, ROWS, VECTORS>(arithmetic, strip, tile, lookahead);
+            store(arithmetic.simd(), tile, sums);
+        },
+    );
+}
+
+/// # Safety
+/// As for [`multiply`].
+#[inline(always)]
+unsafe fn accumulate<A: Arithmetic, const ROWS: usize, const VECTORS: usize>(
+    arithmetic: A,
+    strip: &Strip<ROWS>,
+    tile: &Tile<'_>,
+    lookahead: &mut Lookahead,
+) -> [[Vector<A>; VECTORS]; ROWS] {
+    let simd = arithmetic.simd();
     let mut sums = [[simd.splat_f32s(0.0); VECTORS]; ROWS];
-    // Missing rows repeat the last one, and are not stored.
-    let mut offsets = [0; ROWS];
-    for (row, offset) in offsets.iter_mut().enumerate() {
-        *offset = row.min(tile.rows - 1) * tile.a_row_stride;
-    }
-    let mut a = tile.a;
+    let Strip { data, row_offsets, word_stride } = *strip;
     let mut b = tile.b;
-    let mut left = tile.depth;
     let mut fetched = 0;
-    while left > 0 {
-        lookahead.step();
-        if fetched < tile.rows {
-            for col in (0..VECTORS * lanes).step_by(LINE) {
-                prefetch(tile.c.wrapping_add(fetched * tile.c_stride + col));
-                if !tile.addend.is_null() && tile.addend != tile.c {
-                    prefetch(tile.addend.wrapping_add(fetched * tile.addend_stride + col));
-                }
+    for run in tile.runs {
+        let mut a = data.wrapping_offset(run.offset);
+        let mut left = run.len;
+        while left > 0 {
+            lookahead.step();
+            if fetched < tile.rows {
+                fetch_row(tile, fetched, VECTORS * A::Simd::F32_LANES);
+                fetched += 1;
             }
-            for matrix in tile.upcoming {
-                let row = matrix.at(tile.corner[0] + fetched, tile.corner[1]);
-                for col in (0..VECTORS * lanes).step_by(LINE) {
-                    prefetch(row.wrapping_add(col));
-                }
-            }
-            fetched += 1;
-        }
-        let run = left.min(STEP);
-        for _ in 0..run {
-            // SAFETY: `a` and `b` are at a depth below `tile.depth`.
-            unsafe {
-                let vectors = b.cast::<[S::f32s; VECTORS]>().read_unaligned();
-                for row in 0..ROWS {
-                    let scalar = simd.splat_f32s(*a.add(offsets[row]));
-                    for (sum, vector) in sums[row].iter_mut().zip(vectors) {
-                        *sum = simd.mul_add_e_f32s(scalar, vector, *sum);
+            let words = left.min(STEP);
+            for _ in 0..words {
+                // SAFETY: `a` and `b` are at a word of the run.
+                unsafe {
+                    let vectors = b.cast::<[Vector<A>; VECTORS]>().read_unaligned();
+                    for row in 0..ROWS {
+                        let word = a.wrapping_offset(row_offsets[row]).cast::<f32>();
+                        let word = simd.splat_f32s(word.read_unaligned());
+                        for (sum, vector) in sums[row].iter_mut().zip(vectors) {
+                            *sum = arithmetic.multiply_add(word, vector, *sum);
+                        }
                     }
                 }
+                a = a.wrapping_add(word_stride);
+                b = b.wrapping_add(tile.b_stride);
             }
-            a = a.wrapping_add(tile.a_depth_stride);
-            b = b.wrapping_add(tile.b_stride);
+            left -= words;
         }
-        left -= run;
     }
+    sums
+}
 
+/// Asks for one row of the tile in the output, in the addend, and in what an epilogue will read.
+#[inline(always)]
+fn fetch_row(tile: &Tile<'_>, row: usize, width: usize) {
+    for col in (0..width).step_by(LINE) {
+        prefetch(tile.c.wrapping_add(row * tile.c_stride + col));
+        if !tile.addend.is_null() && tile.addend != tile.c {
+            prefetch(tile.addend.wrapping_add(row * tile.addend_stride + col));
+        }
+    }
+    for matrix in tile.upcoming {
+        let first = matrix.address(tile.corner[0] + row, tile.corner[1]).cast::<f32>();
+        for col in (0..width).step_by(LINE) {
+            prefetch(first.wrapping_add(col));
+        }
+    }
+}
+
+/// # Safety
+/// As for [`multiply`].
+#[inline(always)]
+unsafe fn store<S: Simd, const ROWS: usize, const VECTORS: usize>(
+    simd: S,
+    tile: &Tile<'_>,
+    sums: [[S::f32s; VECTORS]; ROWS],
+) {
+    let lanes = S::F32_LANES;
     if tile.rows < ROWS || tile.cols < VECTORS * lanes {
         let spilled = sums;
         // SAFETY: the caller's promise is passed on.
