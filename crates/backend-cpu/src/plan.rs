@@ -4,7 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use meshloom_ir::{
-    Attention, AttentionGradient, Collective, Graph, IndexDims, Literal, Op, Reducer,
+    Attention, AttentionGradient, Collective, Direction, Graph, IndexDims, Literal, Op, Reducer,
+    WindowDim,
 };
 use meshloom_kernels::Routine;
 use meshloom_mesh::Axes;
@@ -74,8 +75,16 @@ pub(crate) enum Kernel {
         epilogue: bool,
         /// Whether only the first terms of each sum count, as many as a scalar says.
         limited: bool,
+        /// How it reads `a` and `b`.
+        factors: [FactorForm; 2],
     },
-    /// Its queries, keys, values, bias, output and output's gradient need only have dense rows.
+    /// Slides a window over all dimensions but the last, which holds adjacent channels.
+    Window {
+        window: Vec<WindowDim>,
+        work: WindowWork,
+    },
+    /// Its queries, keys, values, bias, output and output's gradient need only have dense rows. All
+    /// but the bias may be bf16. Its results are `f32`.
     Attention(Attention),
     /// Likewise.
     AttentionBackward(AttentionGradient),
@@ -111,6 +120,29 @@ pub(crate) enum Kernel {
         op: Op,
         regions: Vec<Arc<Graph>>,
     },
+}
+
+/// How a product reads one of its factors, which is `f32` or bf16 with any strides.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct FactorForm {
+    /// After the batch, this many dimensions make the rows, and the rest the columns. So the windows
+    /// of a convolution are a factor where they lie.
+    pub row_dims: usize,
+    /// Whether each `f32` is rounded to bf16 as it is read.
+    pub is_rounded: bool,
+}
+
+/// What becomes of each window of the first read.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum WindowWork {
+    Sum,
+    Max,
+    Min,
+    /// The sum of its products with the second read, which is shaped like a window.
+    Dot,
+    /// The second read has an element for each window, which is added to the result at the place
+    /// that the window selects.
+    SelectAndScatter(Direction),
 }
 
 /// Straight-line code that runs on a tile at a time.
@@ -195,11 +227,15 @@ impl Task {
             Kernel::Loop(body) => {
                 return format!("loop of {} on {}", body.instructions.len(), self.writes[0].ty());
             }
-            Kernel::Dot { epilogue, .. } => {
-                let depth = self.reads[0].shape[self.reads[0].rank() - 1];
+            Kernel::Dot { epilogue, factors, .. } => {
+                let first_of_depth = self.writes[0].rank() - 2 + factors[0].row_dims;
+                let depth: usize = self.reads[0].shape[first_of_depth..].iter().product();
                 let fused = if *epilogue { ", loop" } else { "" };
                 return format!("dot {} over {depth}{fused}", self.writes[0].ty());
             }
+            Kernel::Window { work: WindowWork::Dot, .. } => "depthwise_conv",
+            Kernel::Window { work: WindowWork::SelectAndScatter(_), .. } => "select_and_scatter",
+            Kernel::Window { .. } => "pool",
             Kernel::Copy => "copy",
             Kernel::Attention(_) => "attention",
             Kernel::AttentionBackward(_) => "attention_backward",

@@ -85,6 +85,32 @@ impl View {
         self.with_dims(order.iter().map(|&dim| self.dim(dim)))
     }
 
+    /// Undoes [`permuted`](Self::permuted).
+    pub(crate) fn unpermuted(&self, order: &[usize]) -> Self {
+        let mut view = self.clone();
+        for (from, &to) in order.iter().enumerate() {
+            (view.shape[to], view.strides[to]) = self.dim(from);
+        }
+        view
+    }
+
+    /// Whether it moves along every dimension that has more than one element.
+    pub(crate) fn is_full(&self) -> bool {
+        self.shape.iter().zip(&self.strides).all(|(&size, &stride)| size == 1 || stride != 0)
+    }
+
+    /// Its dimensions from the longest stride to the shortest. Those without one keep their places.
+    pub(crate) fn memory_order(&self) -> Dims {
+        let moves = |dim: &usize| self.strides[*dim] != 0;
+        let mut moving: Dims = (0..self.rank()).filter(moves).collect();
+        moving.sort_by_key(|&dim| std::cmp::Reverse(self.strides[dim].unsigned_abs()));
+        let mut order: Dims = (0..self.rank()).collect();
+        for (place, dim) in (0..self.rank()).filter(moves).zip(moving) {
+            order[place] = dim;
+        }
+        order
+    }
+
     /// Dimension `i` becomes `dims[i]` of `shape`, and the others repeat.
     pub(crate) fn broadcast(&self, shape: &[usize], dims: &[usize]) -> Self {
         let mut strides: Strides = smallvec![0; shape.len()];

@@ -75,7 +75,9 @@ fn absorbing_product(
         && other.slot != result.slot
         && !draft.slots[result.slot].returned;
     let has_addend = reads.len() > 2 + usize::from(*limited);
-    if !is_private || has_addend || !draft.is_whole(result) || !draft.is_whole(product) {
+    let sum = &draft.tasks[add].writes[0];
+    if !is_private || has_addend || ![result, product, sum].iter().all(|view| draft.is_whole(view))
+    {
         return None;
     }
     let addend = other.reshaped(&result.shape)?;
@@ -196,12 +198,27 @@ fn reshaped(task: &Task, shape: &[usize]) -> Option<Task> {
     })
 }
 
+/// `first` as a loop over the shape of `second`. If that reads its result transposed, so that the
+/// two go through it in different orders, `first` takes the order of `second`.
+fn in_step_with(first: &Task, second: &Task) -> Option<Task> {
+    let is_result = |read: &&View| first.writes.iter().any(|write| write.slot == read.slot);
+    let Some(read) = second.reads.iter().find(is_result) else {
+        return reshaped(first, &second.writes[0].shape);
+    };
+    let order = read.memory_order();
+    let mut task = reshaped(first, &read.permuted(&order).shape)?;
+    for view in task.reads.iter_mut().chain(&mut task.writes) {
+        *view = view.unpermuted(&order);
+    }
+    Some(task)
+}
+
 /// One loop that does `first` and then `second`, if each element of `second` needs only the same
 /// element of `first`.
 fn join(first: &Task, second: &Task) -> Option<Task> {
     let later = second.as_loop()?;
     let Task { kernel: Kernel::Loop(mut body), mut reads, mut writes } =
-        reshaped(first, &second.writes[0].shape)?
+        in_step_with(first, second)?
     else {
         return None;
     };

@@ -1,8 +1,8 @@
 //! Rewrites a graph into the forms that have fast kernels.
 
 use meshloom_ir::{
-    BinaryOp, Builder, Collective, DType, Graph, Node, Op, Reducer, Result, Value, Values,
-    add_into_scatter, expand, prune,
+    BinaryOp, Builder, Collective, Composite, DType, Graph, Node, Op, Reducer, Result, Value,
+    Values, add_into_scatter, expand, prune,
 };
 
 pub(super) fn legalize(graph: &Graph) -> Result<Graph> {
@@ -26,28 +26,42 @@ fn inline(b: &mut Builder, graph: &Graph, inputs: &[Value]) -> Result<Vec<Value>
         {
             return b.try_node(scatter, &operands, Vec::new());
         }
-        Ok(match in_f32(b, node, x) {
-            Some(op) => {
-                let wide: Values =
-                    x.iter().map(|&x| b.convert(x, b.ty(x).dtype.accumulator())).collect();
-                let results = b.try_node(op, &wide, Vec::new())?;
-                let narrow = |(new, &old)| b.convert(new, graph.ty(old).dtype);
-                results.into_iter().zip(&node.results).map(narrow).collect()
+        // Only the rows that are looked up are converted.
+        if let Op::Gather(_) = node.op
+            && let Some(Node { op: Op::Convert(dtype), operands, .. }) = b.producer(x[0]).cloned()
+            && b.ty(x[0]).elements() > graph.ty(node.results[0]).elements()
+        {
+            let rows = b.op(node.op.clone(), &[&operands[..], &x[1..]].concat());
+            return Ok([b.convert(rows, dtype)].into_iter().collect());
+        }
+        let Some(op) = summing_in_f32(b, node, x) else { return Ok(b.copy(node, x)) };
+        let mut operands = Values::from(x);
+        if !reads_narrow(&op, b.ty(x[0]).dtype) {
+            for operand in &mut operands {
+                *operand = b.convert(*operand, b.ty(*operand).dtype.accumulator());
             }
-            None => b.copy(node, x),
-        })
+        }
+        let results = b.try_node(op, &operands, Vec::new())?;
+        let narrow = |(new, &old)| b.convert(new, graph.ty(old).dtype);
+        Ok(results.into_iter().zip(&node.results).map(narrow).collect())
     })
 }
 
-/// The `f32` form of an op that sums 16-bit floats.
-fn in_f32(b: &Builder, node: &Node, x: &[Value]) -> Option<Op> {
+/// The form with `f32` sums of an op that sums 16-bit floats.
+fn summing_in_f32(b: &Builder, node: &Node, x: &[Value]) -> Option<Op> {
     let widens = |dtype: DType| dtype.accumulator() == DType::F32;
     if !widens(b.ty(*x.first()?).dtype) {
         return None;
     }
     let mut op = node.op.clone();
     match &mut op {
-        Op::Dot { dtype, .. } | Op::Conv { dtype, .. } if widens(*dtype) => *dtype = DType::F32,
+        Op::Dot { dtype, .. }
+        | Op::Conv { dtype, .. }
+        | Op::Composite(Composite::PaddedDot { dtype, .. })
+            if widens(*dtype) =>
+        {
+            *dtype = DType::F32
+        }
         Op::Composite(composite) if !composite.is_elementwise() => {}
         Op::Scatter { combine: Some(Reducer::Sum), .. } => {}
         Op::Collective {
@@ -56,4 +70,9 @@ fn in_f32(b: &Builder, node: &Node, x: &[Value]) -> Option<Op> {
         _ => return None,
     }
     Some(op)
+}
+
+/// Whether the kernel of such an op takes operands of `dtype` as they are.
+fn reads_narrow(op: &Op, dtype: DType) -> bool {
+    dtype == DType::BF16 && matches!(op, Op::Dot { .. } | Op::Conv { .. } | Op::Composite(_))
 }

@@ -1,8 +1,10 @@
 //! From a graph to a plan. No machine code is made, so this takes milliseconds.
 
+mod conversions;
 mod fuse;
 mod int64;
 mod legalize;
+mod loop_order;
 mod lower;
 mod memory;
 mod schedule;
@@ -13,6 +15,7 @@ mod windows;
 use meshloom_backend::{Error, Result};
 use meshloom_ir::Graph;
 
+pub(crate) use self::lower::gcd;
 use crate::plan::{Place, Plan, Task};
 use crate::view::{Slot, View};
 
@@ -20,6 +23,8 @@ use crate::view::{Slot, View};
 pub(crate) fn compile(graph: &Graph, aliases: &[(usize, usize)]) -> Result<Plan> {
     let graph = legalize::legalize(graph).map_err(|error| Error::Compile(error.to_string()))?;
     let mut draft = lower::lower(&graph, aliases)?;
+    loop_order::follow_memory(&mut draft);
+    conversions::fold_into_dots(&mut draft);
     draft.drop_unread();
     fuse::add_into_dots(&mut draft);
     fuse::producers_into_consumers(&mut draft);

@@ -4,12 +4,12 @@ use std::ops::Range;
 
 use meshloom_backend::Result;
 use meshloom_ir::DType;
-use meshloom_kernels::{Addend, Gemm, Matrix, MatrixMut};
+use meshloom_kernels::{Addend, Element, Factor, Gemm, Matrix, MatrixMut};
 use smallvec::SmallVec;
 
 use super::loops::Totals;
 use super::{DeviceThreads, Frame};
-use crate::plan::Task;
+use crate::plan::{FactorForm, Task};
 use crate::view::View;
 
 /// Threads get whole multiples of this many rows or columns.
@@ -22,6 +22,7 @@ pub(super) fn run(
     frame: Frame<'_>,
     task: &Task,
     limited: bool,
+    forms: &[FactorForm; 2],
     epilogue: Option<&Task>,
 ) -> Result<()> {
     let isa = threads.isa;
@@ -29,7 +30,9 @@ pub(super) fn run(
     let [ref batch @ .., m, n] = c.shape[..] else {
         unreachable!("products have rows and columns")
     };
-    let (batch, depth) = (batch.iter().product::<usize>(), task.reads[0].shape[batch.len() + 1]);
+    let batch_dims = batch.len();
+    let batch: usize = batch.iter().product();
+    let depth: usize = task.reads[0].shape[batch_dims + forms[0].row_dims..].iter().product();
     let (limit, addend) = task.reads[2..].split_at(usize::from(limited));
     let limit =
         limit.first().map(|limit| usize::try_from(frame.read::<i32>(limit)[0]).unwrap_or(0));
@@ -54,8 +57,10 @@ pub(super) fn run(
                 Some(addend) if frame.address(addend) == frame.address(c) => Addend::Output,
                 Some(addend) => Addend::Matrix(matrix(frame, addend, item)),
             };
-            let [a, b] = [0, 1].map(|side| matrix(frame, &task.reads[side], item));
-            let gemm = Gemm::new(a.block(0..m, 0..depth), b.block(0..depth, 0..n)).plus(addend);
+            let [a, b] =
+                [0, 1].map(|side| factor(frame, &task.reads[side], forms[side], batch_dims, item));
+            let gemm =
+                Gemm::of_factors(a.block(0..m, 0..depth), b.block(0..depth, 0..n)).plus(addend);
             let gemm = gemm.block(rows.clone(), cols.clone()).prefetching(&upcoming);
             let stride = c.strides[c.rank() - 2];
             let corner =
@@ -96,11 +101,33 @@ pub(super) fn run(
     Ok(())
 }
 
+/// One item of a factor whose first `batch_dims` dimensions are the batch.
+fn factor<'a>(
+    frame: Frame<'a>,
+    view: &'a View,
+    form: FactorForm,
+    batch_dims: usize,
+    item: usize,
+) -> Factor<'a> {
+    let start = frame.address(view).step(view.locate(batch_dims, item), view.dtype.bytes());
+    let element = if form.is_rounded { Element::F32AsBf16 } else { element(view) };
+    let shape = &view.shape[batch_dims..];
+    let strides = &view.strides[batch_dims..];
+    // SAFETY: the view is inside its slot.
+    unsafe { Factor::from_raw(start.cast(), element, shape, strides, form.row_dims) }
+}
+
 /// The last two dimensions of `view`, at one index of the others.
 pub(super) fn matrix<'a>(frame: Frame<'a>, view: &View, item: usize) -> Matrix<'a> {
     let outer = view.rank() - 2;
-    let start = frame.address(view).step(view.locate(outer, item), size_of::<f32>());
+    let start = frame.address(view).step(view.locate(outer, item), view.dtype.bytes());
+    let shape = [view.shape[outer], view.shape[outer + 1]];
     let strides = [outer, outer + 1].map(|dim| view.strides[dim] as usize);
     // SAFETY: the view is inside its slot, and lowering made its strides non-negative.
-    unsafe { Matrix::from_raw(start.cast(), [view.shape[outer], view.shape[outer + 1]], strides) }
+    unsafe { Matrix::from_raw_elements(start.cast(), element(view), shape, strides) }
+}
+
+/// The view holds `f32` or bf16.
+fn element(view: &View) -> Element {
+    if view.dtype == DType::BF16 { Element::Bf16 } else { Element::F32 }
 }

@@ -17,6 +17,7 @@ mod reduce;
 mod remote;
 mod rows;
 mod strided;
+mod window;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -83,7 +84,10 @@ impl Machine<'_> {
                 let to = &task.writes[0];
                 strided::Walk::new(from, to).copy(frame.address(from), frame.address(to));
             }
-            Kernel::Dot { limited, .. } => dot::run(threads, frame, task, *limited, epilogue)?,
+            Kernel::Dot { limited, factors, .. } => {
+                dot::run(threads, frame, task, *limited, factors, epilogue)?
+            }
+            Kernel::Window { window, work } => window::run(threads, frame, task, window, *work)?,
             Kernel::Attention(op) => attention::forward(threads, frame, task, op),
             Kernel::AttentionBackward(op) => {
                 attention::backward(threads, self.pool, frame, task, op)?
@@ -188,6 +192,15 @@ impl<'a> Frame<'a> {
         // SAFETY: the view is inside its slot, which nothing writes to during the task.
         unsafe {
             std::slice::from_raw_parts(self.address(view).cast(), view.bytes() / size_of::<T>())
+        }
+    }
+
+    /// A part of a dense view that the task reads. Other threads may be overwriting other parts.
+    fn read_part<T: bytemuck::Pod>(self, view: &View, part: Range<usize>) -> &'a [T] {
+        assert!(part.end * size_of::<T>() <= view.bytes());
+        // SAFETY: the part is inside the slot, and only this thread may write to it, afterwards.
+        unsafe {
+            std::slice::from_raw_parts(self.address(view).cast::<T>().add(part.start), part.len())
         }
     }
 

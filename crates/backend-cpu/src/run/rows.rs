@@ -3,7 +3,9 @@
 use std::ops::Range;
 use std::sync::Mutex;
 
-use meshloom_kernels::{self as kernels, Moments};
+use bytemuck::{cast_slice, cast_slice_mut};
+use meshloom_ir::DType;
+use meshloom_kernels::{self as kernels, Isa, Moments, Narrow};
 
 use super::{DeviceThreads, Frame};
 use crate::lock;
@@ -19,12 +21,14 @@ pub(super) fn norm(threads: &mut DeviceThreads<'_>, frame: Frame<'_>, task: &Tas
     };
     let isa = threads.isa;
     let shape = RowShape::of(x);
-    let [x, scale] = [x, scale].map(|view| frame.read(view));
-    let shift = shift.first().map(|view| frame.read(view));
     threads.share(shape.rows, shape.width, |_, rows| {
+        let [mut x, mut scale, mut y] = [x, scale, y].map(|view| Rows::new(isa, frame, view));
+        let mut shift = shift.first().map(|view| Rows::new(isa, frame, view));
+        let scale = scale.read(0);
+        let shift = shift.as_mut().map(|shift| shift.read(0));
         for row in rows {
-            let y = frame.write(y, shape.row(row));
-            let moments = kernels::norm(isa, &x[shape.row(row)], scale, shift, epsilon, y);
+            let moments =
+                y.write(row, |y| kernels::norm(isa, x.read(row), scale, shift, epsilon, y));
             set(frame, mean, row, moments.mean);
             set(frame, rstd, row, moments.rstd);
         }
@@ -44,18 +48,22 @@ pub(super) fn norm_backward(
     let isa = threads.isa;
     let shape = RowShape::of(x);
     let width = shape.width;
-    let [x, scale, mean, rstd, dy] = [x, scale, mean, rstd, dy].map(|view| frame.read::<f32>(view));
+    let [mean, rstd] = [mean, rstd].map(|view| frame.read::<f32>(view));
     // For each thread, its sums for the scale and then for the shift.
     let totals: Vec<_> =
         (0..threads.parts(shape.rows, width)).map(|_| Mutex::new(vec![0.0; 2 * width])).collect();
     threads.share(shape.rows, width, |thread, rows| {
+        let [mut x, mut scale, mut dy, mut dx] =
+            [x, scale, dy, dx].map(|view| Rows::new(isa, frame, view));
+        let scale = scale.read(0);
         let mut sums = vec![0.0; 2 * width];
         for row in rows.clone() {
             let (scale_sums, shift_sums) = sums.split_at_mut(width);
-            let inputs = [&x[shape.row(row)], scale, &dy[shape.row(row)]];
-            let dx = frame.write(dx, shape.row(row));
+            let inputs = [x.read(row), scale, dy.read(row)];
             let moments = Moments { mean: mean[row], rstd: rstd[row] };
-            kernels::norm_backward(isa, inputs, moments, centred, [dx, scale_sums, shift_sums]);
+            dx.write(row, |dx| {
+                kernels::norm_backward(isa, inputs, moments, centred, [dx, scale_sums, shift_sums])
+            });
             if row + 1 == rows.end || (row + 1).is_multiple_of(ROWS_IN_F32) {
                 kernels::accumulate(isa, &mut lock(&totals[thread]), &sums);
                 sums.fill(0.0);
@@ -76,13 +84,13 @@ pub(super) fn cross_entropy(threads: &mut DeviceThreads<'_>, frame: Frame<'_>, t
     };
     let isa = threads.isa;
     let shape = RowShape::of(logits);
-    let logits = frame.read::<f32>(logits);
     let targets = frame.read::<i32>(targets);
     let valid =
         usize::try_from(frame.read::<i32>(valid)[0]).map_or(0, |valid| valid.min(shape.width));
     threads.share(shape.rows, shape.width, |_, rows| {
+        let mut logits = Rows::new(isa, frame, logits);
         for row in rows {
-            let logits = &logits[shape.row(row)][..valid];
+            let logits = &logits.read(row)[..valid];
             let of_target =
                 usize::try_from(targets[row]).ok().and_then(|target| logits.get(target));
             set(frame, lse, row, kernels::log_sum_exp(isa, logits));
@@ -104,21 +112,69 @@ pub(super) fn cross_entropy_backward(
     let shape = RowShape::of(logits);
     let targets = frame.read::<i32>(targets);
     let [lse, d_lse, d_picked] = [lse, d_lse, d_picked].map(|view| frame.read::<f32>(view));
-    let in_place = frame.address(logits) == frame.address(d_logits);
     threads.share(shape.rows, shape.width, |_, rows| {
+        let [logits, mut d_logits] = [logits, d_logits].map(|view| Rows::new(isa, frame, view));
         for row in rows {
-            let gradient = frame.write(d_logits, shape.row(row));
-            if !in_place {
-                gradient.copy_from_slice(&frame.read(logits)[shape.row(row)]);
-            }
-            kernels::scaled_softmax(isa, gradient, lse[row], d_lse[row]);
-            if let Ok(target) = usize::try_from(targets[row])
-                && let Some(of_target) = gradient.get_mut(target)
-            {
-                *of_target += d_picked[row];
-            }
+            d_logits.write(row, |gradient| {
+                logits.read_into(row, gradient);
+                kernels::scaled_softmax(isa, gradient, lse[row], d_lse[row]);
+                if let Ok(target) = usize::try_from(targets[row])
+                    && let Some(of_target) = gradient.get_mut(target)
+                {
+                    *of_target += d_picked[row];
+                }
+            });
         }
     });
+}
+
+/// One thread's access to the rows of a dense tensor, as `f32`. Rows of bf16 pass through a buffer.
+struct Rows<'a> {
+    isa: Isa,
+    frame: Frame<'a>,
+    view: &'a View,
+    shape: RowShape,
+    buffer: Vec<f32>,
+}
+
+impl<'a> Rows<'a> {
+    fn new(isa: Isa, frame: Frame<'a>, view: &'a View) -> Self {
+        let shape = RowShape::of(view);
+        let buffer = if view.dtype == DType::BF16 { vec![0.0; shape.width] } else { Vec::new() };
+        Self { isa, frame, view, shape, buffer }
+    }
+
+    fn read(&mut self, row: usize) -> &[f32] {
+        if self.view.dtype != DType::BF16 {
+            return self.frame.read_part(self.view, self.shape.row(row));
+        }
+        let stored = self.frame.read_part::<u16>(self.view, self.shape.row(row));
+        Narrow::Bf16.widen(self.isa, cast_slice(stored), cast_slice_mut(&mut self.buffer));
+        &self.buffer
+    }
+
+    /// `to` may be the row itself, as it is for a result that overwrites this tensor.
+    fn read_into(&self, row: usize, to: &mut [f32]) {
+        let part = self.shape.row(row);
+        if self.view.dtype == DType::BF16 {
+            let stored = self.frame.read_part::<u16>(self.view, part);
+            Narrow::Bf16.widen(self.isa, cast_slice(stored), cast_slice_mut(to));
+        } else if self.frame.address(self.view).cast::<f32>().wrapping_add(part.start)
+            != to.as_mut_ptr()
+        {
+            to.copy_from_slice(self.frame.read_part(self.view, part));
+        }
+    }
+
+    fn write<R>(&mut self, row: usize, fill: impl FnOnce(&mut [f32]) -> R) -> R {
+        if self.view.dtype != DType::BF16 {
+            return fill(self.frame.write(self.view, self.shape.row(row)));
+        }
+        let result = fill(&mut self.buffer);
+        let stored = self.frame.write::<u16>(self.view, self.shape.row(row));
+        Narrow::Bf16.narrow(self.isa, cast_slice(&self.buffer), cast_slice_mut(stored));
+        result
+    }
 }
 
 /// A dense tensor as rows along its last dimension.

@@ -2,6 +2,7 @@
 
 mod limits;
 mod random;
+mod windows;
 
 use std::sync::Arc;
 

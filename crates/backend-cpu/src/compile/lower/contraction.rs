@@ -1,10 +1,35 @@
-//! Contractions and convolutions as batches of matrix products.
+//! Contractions as batches of matrix products.
 
-use meshloom_ir::{DotDims, Scalar, Type, WindowDim};
+use meshloom_ir::{DType, DotDims};
 
 use super::Lowering;
-use crate::plan::Kernel;
-use crate::view::{Dims, View};
+use crate::plan::{FactorForm, Kernel};
+use crate::view::{View, coalesce};
+
+/// Whether a product can read factors of this type.
+pub(crate) fn is_factor(dtype: DType) -> bool {
+    matches!(dtype, DType::F32 | DType::BF16)
+}
+
+/// A tensor as `[batch.., rows.., cols..]`.
+struct Factor {
+    view: View,
+    row_dims: usize,
+}
+
+/// Which dimensions of a tensor have which part in a product.
+#[derive(Clone, Copy)]
+struct Roles<'a> {
+    batch: &'a [usize],
+    rows: &'a [usize],
+    cols: &'a [usize],
+}
+
+impl Roles<'_> {
+    fn transposed(self) -> Self {
+        Self { rows: self.cols, cols: self.rows, ..self }
+    }
+}
 
 impl Lowering<'_> {
     /// With a `limit`, an `i32` scalar, the sum stops at that index of its one dimension.
@@ -16,79 +41,78 @@ impl Lowering<'_> {
         limit: Option<View>,
         out: &View,
     ) {
-        let (a_batch, b_batch): (Vec<_>, Vec<_>) = dims.batch.iter().copied().unzip();
+        let mut batch = dims.batch.clone();
+        batch.retain(|&(of_a, _)| a.shape[of_a] != 1);
+        let (a_batch, b_batch): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
+        // The terms are summed in the order in which the larger factor has them.
         let mut contract = dims.contract.clone();
-        contract
-            .sort_by_key(|&(left, right)| std::cmp::Reverse(a.strides[left].min(b.strides[right])));
-        let (a_inner, b_inner): (Vec<_>, Vec<_>) = contract.into_iter().unzip();
+        contract.sort_by_key(|&(of_a, of_b)| {
+            let stride =
+                if a.elements() >= b.elements() { a.strides[of_a] } else { b.strides[of_b] };
+            std::cmp::Reverse(stride.unsigned_abs())
+        });
+        let (a_terms, b_terms): (Vec<_>, Vec<_>) = contract.into_iter().unzip();
         let rows = dims.free_lhs(a.rank());
         let cols = dims.free_rhs(b.rank());
-        let a = self.matrices(a, [&a_batch, &rows, &a_inner]);
-        let b = self.matrices(b, [&b_batch, &b_inner, &cols]);
+        let of_a = Roles { batch: &a_batch, rows: &rows, cols: &a_terms };
+        let of_b = Roles { batch: &b_batch, rows: &b_terms, cols: &cols };
 
-        let batch = dims.batch.len();
-        let shape = [&a.shape[..=batch], &b.shape[batch + 1..]].concat();
-        let limit = limit.map(|limit| self.stored(&limit));
-        let product = Kernel::Dot { epilogue: false, limited: limit.is_some() };
-        let reads = |a, b| [a, b].into_iter().chain(limit).collect();
+        let size = |view: &View, dims: &[usize]| dims.iter().map(|&dim| view.shape[dim]).product();
+        let mut shape: Vec<_> = a_batch.iter().map(|&dim| a.shape[dim]).collect();
+        shape.extend::<[usize; 2]>([size(a, &rows), size(b, &cols)]);
         match out.reshaped(&shape) {
-            Some(c) if c.has_dense_rows() => self.push(product, reads(a, b), vec![c]),
+            Some(c) if c.has_dense_rows() => self.product([a, b], [of_a, of_b], limit, c),
             Some(c) if flipped(&c).has_dense_rows() => {
-                self.push(product, reads(flipped(&b), flipped(&a)), vec![flipped(&c)]);
+                self.product([b, a], [of_b.transposed(), of_a.transposed()], limit, flipped(&c));
             }
             _ => {
                 let dense = self.fresh(&out.ty());
-                self.push(product, reads(a, b), vec![View::dense(dense.slot, out.dtype, &shape)]);
+                let c = View::dense(dense.slot, out.dtype, &shape);
+                self.product([a, b], [of_a, of_b], limit, c);
                 self.copy(&dense, out);
             }
         }
     }
 
-    /// Multiplies the kernel with a view of every window of `x`.
-    pub(super) fn conv(
+    fn product(
         &mut self,
-        x: &View,
-        kernel: &View,
-        window: &[WindowDim],
-        ty: &Type,
-    ) -> Option<View> {
-        let spatial = window.len();
-        let group = spatial + 1;
-        let channel = spatial + 2;
-        let patches = self.windows(x, 1, window, Scalar::Int(0))?;
-        // [N, S'.., G, K.., C], so that a patch's elements are in the kernel's order.
-        let order: Vec<_> =
-            (0..channel).chain(channel + 1..patches.rank()).chain([channel]).collect();
-        let taps = (0..spatial).map(|tap| (channel + tap, tap));
-        let dims = DotDims {
-            batch: vec![(group, spatial)],
-            contract: taps.chain([(channel + spatial, spatial + 1)]).collect(),
+        tensors: [&View; 2],
+        roles: [Roles<'_>; 2],
+        limit: Option<View>,
+        c: View,
+    ) {
+        let factors = [0, 1].map(|side| self.factor(tensors[side], roles[side]));
+        let limit = limit.map(|limit| self.stored(&limit));
+        let kernel = Kernel::Dot {
+            epilogue: false,
+            limited: limit.is_some(),
+            factors: factors
+                .each_ref()
+                .map(|factor| FactorForm { row_dims: factor.row_dims, is_rounded: false }),
         };
-        let out = self.fresh(ty);
-        let groups_first: Vec<_> = [group].into_iter().chain(0..group).chain([channel]).collect();
-        self.dot(&patches.permuted(&order), kernel, &dims, None, &out.permuted(&groups_first));
-        Some(out)
+        let reads = factors.into_iter().map(|factor| factor.view).chain(limit).collect();
+        self.push(kernel, reads, vec![c]);
     }
 
-    /// `view` as `[batch.., rows, cols]`, copied if its strides cannot say that.
-    fn matrices(&mut self, view: &View, [batch, rows, cols]: [&[usize]; 3]) -> View {
-        let size = |dims: &[usize]| dims.iter().map(|&dim| view.shape[dim]).product();
-        let finest = |dims: &[usize]| {
-            dims.iter()
-                .map(|&dim| view.strides[dim].unsigned_abs())
-                .filter(|&stride| stride > 0)
-                .min()
+    /// Gives the rows and the columns as few dimensions as they need. It copies the tensor only if
+    /// the innermost of either runs backwards.
+    fn factor(&mut self, tensor: &View, roles: Roles<'_>) -> Factor {
+        let tensor = self.stored(tensor);
+        let side = |dims: &[usize]| {
+            let mut side = [tensor.permuted(dims)];
+            coalesce(&mut side);
+            let [side] = side;
+            if side.rank() == 0 { side.with_dims([(1, 0)]) } else { side }
         };
-        // A copy, if one is needed, keeps the finest dimension innermost.
-        let flip = finest(rows).zip(finest(cols)).is_some_and(|(rows, cols)| rows < cols);
-        let (major, minor) = if flip { (cols, rows) } else { (rows, cols) };
-        let shape: Dims =
-            batch.iter().map(|&dim| view.shape[dim]).chain([size(major), size(minor)]).collect();
-        let ordered = view.permuted(&[batch, major, minor].concat());
-        let ordered =
-            if ordered.runs_forward() { self.stored(&ordered) } else { self.copied(&ordered) };
-        let matrices = self.reshaped(&ordered, &shape);
-        if flip { flipped(&matrices) } else { matrices }
+        let rows = side(roles.rows);
+        let cols = side(roles.cols);
+        if [&rows, &cols].iter().any(|side| side.strides[side.rank() - 1] < 0) {
+            let copy = self.copied(&tensor);
+            return self.factor(&copy, roles);
+        }
+        let parts = [&tensor.permuted(roles.batch), &rows, &cols];
+        let dims = parts.into_iter().flat_map(|part| (0..part.rank()).map(|dim| part.dim(dim)));
+        Factor { view: tensor.with_dims(dims), row_dims: rows.rank() }
     }
 }
 

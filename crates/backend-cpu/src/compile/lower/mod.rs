@@ -1,12 +1,17 @@
 //! Turns each node into views and tasks, without fusing anything yet.
 
+mod attention;
 mod contraction;
+mod convolution;
 mod movement;
 mod pointwise;
+mod pooling;
 
 use meshloom_backend::{Error, Result};
-use meshloom_ir::{Composite, DType, Graph, Node, Op, Reducer, Type, Value};
+use meshloom_ir::{Composite, DType, Graph, Literal, Node, Op, Reducer, Scalar, Type, Value};
 
+pub(super) use self::contraction::is_factor;
+pub(crate) use self::convolution::gcd;
 pub(super) use self::pointwise::fits_word;
 use super::{Draft, Storage, compile};
 use crate::plan::{Kernel, Place, Plan, Task};
@@ -102,16 +107,12 @@ impl Lowering<'_> {
                 filled.then(|| kernel_for(op)).flatten().unwrap_or_else(interpret)
             }
         };
+        if matches!(kernel, Kernel::Attention(_) | Kernel::AttentionBackward(_)) {
+            return Ok(self.attention(kernel, x, &types));
+        }
+        let takes_strides = matches!(kernel, Kernel::DynamicSlice);
         let mut reads = Vec::new();
         for view in x {
-            let takes_strides = match kernel {
-                // It reads these as matrices, and its bounds and seeds as slices.
-                Kernel::Attention(_) | Kernel::AttentionBackward(_) => {
-                    view.dtype == DType::F32 && view.rank() >= 4 && view.has_dense_rows()
-                }
-                Kernel::DynamicSlice => true,
-                _ => false,
-            };
             reads.push(if takes_strides { self.stored(view) } else { self.dense(view) });
         }
         let writes: Vec<_> = types.iter().map(|ty| self.fresh(ty)).collect();
@@ -122,17 +123,25 @@ impl Lowering<'_> {
     /// The ops with one result that become loops, products or updates in place.
     fn arithmetic(&mut self, node: &Node, x: &[View], ty: &Type) -> Option<View> {
         let is_f32 = ty.dtype == DType::F32 && x[0].dtype == DType::F32;
+        let is_product = ty.dtype == DType::F32 && is_factor(x[0].dtype);
         match &node.op {
             op if op.is_elementwise() => self.pointwise(op, x, ty),
             Op::Reduce { dims, reducer } => self.reduce(&x[0], dims, *reducer, ty),
-            Op::ReduceWindow { window, reducer } => self.reduce_window(&x[0], window, *reducer, ty),
-            Op::Dot { dims, .. } | Op::Composite(Composite::PaddedDot { dims, .. }) if is_f32 => {
+            Op::ReduceWindow { window, reducer } => self
+                .pool(&x[0], window, *reducer, ty)
+                .or_else(|| self.reduce_window(&x[0], window, *reducer, ty)),
+            Op::SelectAndScatter { window, select } => {
+                self.select_and_scatter(&x[0], &x[1], window, *select)
+            }
+            Op::Dot { dims, .. } | Op::Composite(Composite::PaddedDot { dims, .. })
+                if is_product =>
+            {
                 let out = self.fresh_for(ty, self.transposes[node.results[0].index()]);
                 // Only a padded product has a third operand.
                 self.dot(&x[0], &x[1], dims, x.get(2).cloned(), &out);
                 Some(out)
             }
-            Op::Conv { window, .. } if is_f32 => self.conv(&x[0], &x[1], window, ty),
+            Op::Conv { window, .. } if is_product => self.conv(&x[0], &x[1], window, ty),
             Op::DynamicUpdate => Some(self.update(Kernel::DynamicUpdate, x)),
             Op::Scatter { dims, combine } => {
                 let add = is_f32 && *combine == Some(Reducer::Sum);
@@ -204,6 +213,10 @@ impl Lowering<'_> {
         self.placed(ty, None)
     }
 
+    fn scalar(&mut self, dtype: DType, value: Scalar) -> View {
+        self.placed(&Type::scalar(dtype), Some(Place::Constant(Literal::scalar(dtype, value))))
+    }
+
     /// A new tensor that is dense once it is transposed by `order`.
     fn fresh_for(&mut self, ty: &Type, order: Option<&[usize]>) -> View {
         let Some(order) = order else { return self.fresh(ty) };
@@ -231,13 +244,13 @@ impl Lowering<'_> {
 /// Whether an op with a definition has a kernel or a routine here. Any other is expanded.
 pub(super) fn claims(op: &Op, operands: &[Type]) -> bool {
     if let Op::Composite(Composite::PaddedDot { dtype, .. }) = op {
-        return *dtype == DType::F32 && operands[0].dtype == DType::F32;
+        return is_factor(*dtype) && is_factor(operands[0].dtype);
     }
     let has_code = op.is_elementwise() || kernel_for(op).is_some();
     has_code && operands.iter().all(|ty| ty.dtype != DType::F64)
 }
 
-/// The kernel that takes an op's operands and results as they are. Composites are in `f32` by now.
+/// The kernel that takes an op's operands and results as they are. Composites are in `f32` or bf16 by now.
 fn kernel_for(op: &Op) -> Option<Kernel> {
     Some(match op {
         Op::DynamicSlice(_) => Kernel::DynamicSlice,

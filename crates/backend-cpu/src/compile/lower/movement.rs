@@ -1,6 +1,6 @@
 //! Ops that only move elements: views where possible, and copies elsewhere.
 
-use meshloom_ir::{DType, Literal, Op, Padding, Scalar, Type, WindowDim};
+use meshloom_ir::{DType, Op, Padding, Scalar, Type, WindowDim};
 
 use super::Lowering;
 use super::pointwise::fits_word;
@@ -80,8 +80,7 @@ impl Lowering<'_> {
         {
             return None;
         }
-        let fill = Place::Constant(Literal::scalar(x.dtype, fill));
-        let fill = self.placed(&Type::scalar(x.dtype), Some(fill));
+        let fill = self.scalar(x.dtype, fill);
         let padded = self.pad(x, &fill, &padding);
         let mut strides = padded.strides.clone();
         for (dim, window) in (first..).zip(window) {
@@ -93,12 +92,17 @@ impl Lowering<'_> {
     }
 
     fn pad(&mut self, x: &View, fill: &View, padding: &[Padding]) -> View {
-        if padding.iter().all(|pad| *pad == Padding::default()) {
-            return x.clone();
-        }
         let size = |(pad, &size): (&Padding, _)| pad.padded(size).max(0) as usize;
-        let whole = self
-            .fresh(&Type::new(x.dtype, padding.iter().zip(&x.shape).map(size).collect::<Vec<_>>()));
+        let shape: Vec<_> = padding.iter().zip(&x.shape).map(size).collect();
+        let only_cuts = |pad: &Padding| pad.low <= 0 && pad.high <= 0 && pad.interior == 0;
+        if padding.iter().all(only_cuts) && !shape.contains(&0) {
+            let mut rest = x.clone();
+            for (dim, pad) in padding.iter().enumerate() {
+                rest = rest.sliced(dim, pad.low.unsigned_abs() as usize, shape[dim], 1);
+            }
+            return rest;
+        }
+        let whole = self.fresh_for(&Type::new(x.dtype, shape), Some(&x.memory_order()));
         let mut from = x.clone();
         let mut to = whole.clone();
         for (dim, pad) in padding.iter().enumerate() {

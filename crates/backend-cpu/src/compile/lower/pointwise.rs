@@ -6,6 +6,7 @@ use meshloom_ir::{
 use meshloom_kernels::Routine;
 
 use super::Lowering;
+use crate::compile::loop_order::shared_order;
 use crate::plan::{Instruction, Kernel, Loop, Store};
 use crate::view::View;
 
@@ -45,7 +46,7 @@ impl Lowering<'_> {
         let shape: Vec<_> =
             dims.iter().map(|&dim| if varies(dim) { ty.shape[dim] } else { 1 }).collect();
         let shrink = |view: &View| view.with_dims(shape.iter().copied().zip(view.strides.clone()));
-        let out = self.fresh(&ty.with_shape(&shape[..]));
+        let out = self.fresh_for(&ty.with_shape(&shape[..]), shared_order(x).as_deref());
         self.push(code.store(value, None), x.iter().map(shrink).collect(), vec![out.clone()]);
         Some(out.broadcast(&ty.shape, &dims))
     }

@@ -1,10 +1,10 @@
 //! Each task's views have the types and layouts that its kernel assumes.
 
-use meshloom_ir::{Composite, DType, Op, Reducer, Source, Type, infer};
+use meshloom_ir::{Composite, DType, Op, Reducer, Source, Type, WindowDim, infer};
 
 use super::{Checked, require};
-use crate::compile::lower::fits_word;
-use crate::plan::{Instruction, Kernel, Loop, Place, Plan, TILE, Task};
+use crate::compile::lower::{fits_word, is_factor};
+use crate::plan::{FactorForm, Instruction, Kernel, Loop, Place, Plan, TILE, Task, WindowWork};
 use crate::view::View;
 
 /// Checks `task`, which `next` follows. Its views are known to lie within their slots.
@@ -22,8 +22,9 @@ pub(super) fn check(plan: &Plan, task: &Task, next: Option<&Task>) -> Checked {
             require!(from.ty() == to.ty() && is_one_to_one(to), "{from:?} cannot go to {to:?}");
             Ok(())
         }
-        Kernel::Dot { epilogue, limited } => {
-            check_dot(task, *limited)?;
+        Kernel::Window { window, work } => check_window(task, window, *work),
+        Kernel::Dot { epilogue, limited, factors } => {
+            check_dot(task, *limited, factors)?;
             let fits = |next: &Task| {
                 next.as_loop().is_some()
                     && next.views().all(|view| view.shape == task.writes[0].shape)
@@ -102,7 +103,7 @@ fn check_loop(task: &Task, body: &Loop) -> Checked {
     Ok(())
 }
 
-fn check_dot(task: &Task, limited: bool) -> Checked {
+fn check_dot(task: &Task, limited: bool, forms: &[FactorForm; 2]) -> Checked {
     let ([a, b, rest @ ..], [c]) = (&task.reads[..], &task.writes[..]) else {
         return Err("a product has two factors and one result".into());
     };
@@ -110,34 +111,69 @@ fn check_dot(task: &Task, limited: bool) -> Checked {
         return Err("a product lacks its limit".into());
     };
     check_dense(limit)?;
-    let (&[ref batch @ .., m, n], Some(&k)) = (&c.shape[..], a.shape.last()) else {
+    let [ref batch @ .., m, n] = c.shape[..] else {
         return Err("a product has rows and columns".into());
     };
-    let is_matrices = |view: &View, rows: usize, cols: usize| {
-        view.dtype == DType::F32
-            && view.runs_forward()
-            && view.shape[..] == [batch, &[rows, cols]].concat()
-    };
-    require!(is_matrices(a, m, k) && is_matrices(b, k, n), "{a:?} by {b:?} is not {c:?}");
+    let [a_rows, a_cols] = factor_shape(a, batch, forms[0])?;
+    let [b_rows, b_cols] = factor_shape(b, batch, forms[1])?;
+    require!([a_rows, a_cols, b_cols] == [m, b_rows, n], "{a:?} by {b:?} is not {c:?}");
     for view in addend.iter().chain([c]) {
-        require!(
-            is_matrices(view, m, n) && view.has_dense_rows(),
-            "a product cannot sum in {view:?}"
-        );
+        let is_like_c = view.dtype == DType::F32 && view.shape == c.shape;
+        require!(is_like_c && view.has_dense_rows(), "a product cannot sum in {view:?}");
     }
     require!(is_one_to_one(c), "a product cannot write {c:?}");
     Ok(())
 }
 
+/// The rows and the columns of a factor.
+fn factor_shape(view: &View, batch: &[usize], form: FactorForm) -> Checked<[usize; 2]> {
+    let first_col = batch.len() + form.row_dims;
+    let is_readable = is_factor(view.dtype)
+        && (!form.is_rounded || view.dtype == DType::F32)
+        && view.shape.starts_with(batch)
+        && (batch.len() + 1..view.rank()).contains(&first_col)
+        && view.strides[first_col - 1] >= 0
+        && view.strides[view.rank() - 1] >= 0;
+    require!(is_readable, "a product cannot read {view:?}");
+    let sides = [&view.shape[batch.len()..first_col], &view.shape[first_col..]];
+    Ok(sides.map(|side| side.iter().product()))
+}
+
+/// The kernel indexes slices with bounds checks. Its threads' parts are disjoint if the shapes agree.
+fn check_window(task: &Task, window: &[WindowDim], work: WindowWork) -> Checked {
+    check_dense(task.views())?;
+    require!(task.views().all(|view| view.dtype == DType::F32), "a window holds only f32");
+    let Some([places @ .., channels]) = task.reads.first().map(|x| &x.shape[..]) else {
+        return Err("a window needs channels".into());
+    };
+    require!(places.len() == window.len(), "a dimension has no window");
+    let counts = window.iter().zip(places).map(|(window, &size)| window.count(size));
+    let windows: Vec<_> = counts.chain([*channels]).collect();
+    let taps: Vec<_> = window.iter().map(|window| window.size).chain([*channels]).collect();
+    let expected: &[&[usize]] = match work {
+        WindowWork::Sum | WindowWork::Max | WindowWork::Min => &[&windows],
+        WindowWork::Dot => &[&taps, &windows],
+        WindowWork::SelectAndScatter(_) => &[&windows, &task.reads[0].shape],
+    };
+    let shapes = task.views().skip(1).map(|view| &view.shape[..]);
+    require!(shapes.eq(expected.iter().copied()), "its shapes do not suit its window");
+    Ok(())
+}
+
 fn check_attention(task: &Task, op: Composite) -> Checked {
-    for view in &task.reads {
+    // The kernel sees every float as an `f32`.
+    let mut operands = task.reads.clone();
+    for view in &mut operands {
         let is_readable =
-            if view.dtype == DType::F32 { view.has_dense_rows() } else { view.is_dense() };
+            if is_factor(view.dtype) { view.has_dense_rows() } else { view.is_dense() };
         require!(is_readable, "attention cannot read {view:?}");
+        if view.dtype == DType::BF16 {
+            view.dtype = DType::F32;
+        }
     }
-    require!(task.reads[0].dtype == DType::F32, "attention takes f32");
+    require!(is_factor(task.reads[0].dtype), "attention takes f32 or bf16");
     check_dense(&task.writes)?;
-    check_types(&Op::Composite(op), &task.reads, task)
+    check_types(&Op::Composite(op), &operands, task)
 }
 
 /// A task whose result already holds the op's first operand.

@@ -1,0 +1,29 @@
+//! Lets tensors keep the order that they have in memory, and makes loops follow it.
+//!
+//! PyTorch has the channels of an image first, and convolutions have them last. The transposes
+//! between the two are only views. If an elementwise result were always row-major, each layer would
+//! transpose its activations there and back.
+
+use super::Draft;
+use crate::view::{Dims, View};
+
+/// The order in memory for an elementwise result of `operands`, unless that is row-major.
+///
+/// Only operands that repeat nothing count, and a row-major one among them decides.
+pub(super) fn shared_order(operands: &[View]) -> Option<Dims> {
+    let full = operands.iter().filter(|view| view.is_full());
+    let orders: Vec<_> = full.map(View::memory_order).collect();
+    if orders.iter().any(|order| order.is_sorted()) { None } else { orders.into_iter().next() }
+}
+
+/// Interchanges the dimensions of each loop, so that it goes through memory in order: that of its
+/// result, or for a reduction that of its operand.
+pub(super) fn follow_memory(draft: &mut Draft) {
+    for task in draft.tasks.iter_mut().filter(|task| task.as_loop().is_some()) {
+        let order = task.writes.iter().chain(&task.reads).find(|view| view.is_full());
+        let Some(order) = order.map(View::memory_order) else { continue };
+        for view in task.reads.iter_mut().chain(&mut task.writes) {
+            *view = view.permuted(&order);
+        }
+    }
+}
