@@ -9,9 +9,9 @@ use meshloom_kernels::Isa;
 use meshloom_mesh::Device;
 
 use crate::client::{Cpu, CpuBuffer, DeviceState, Resources};
-use crate::compile::compile;
+use crate::compile::compile_across;
 use crate::lock;
-use crate::network::{Network, connect};
+use crate::network::{Network, connect, remote_axes};
 use crate::plan::{Kernel, Plan, Task};
 use crate::pool::Block;
 use crate::run::{Barrier, DeviceThreads, Machine};
@@ -45,6 +45,12 @@ struct LocalDevice {
     state: Arc<DeviceState>,
 }
 
+/// Where the devices of a run meet, and where their background threads do.
+struct Barriers {
+    barrier: Barrier,
+    background_barrier: Barrier,
+}
+
 type Blocks = Vec<Arc<Block>>;
 
 impl Compiled {
@@ -59,7 +65,7 @@ impl Compiled {
             )));
         }
         let graph = &program.graph;
-        let plan = compile(graph, &program.aliases)?;
+        let plan = compile_across(graph, &program.aliases, &remote_axes(program))?;
         let local =
             |(position, &device)| LocalDevice { device, position, state: client.state(device) };
         let locals: Vec<_> = program
@@ -101,7 +107,8 @@ impl Compiled {
 
     /// Replaces a device's arguments with its results. However that ends,
     /// its peers stop waiting for it.
-    fn run_device(&self, local: &LocalDevice, barrier: &Barrier, blocks: &mut Blocks) {
+    fn run_device(&self, local: &LocalDevice, barriers: &Barriers, blocks: &mut Blocks) {
+        let Barriers { barrier, background_barrier } = barriers;
         let run = || {
             let Resources { arena, helpers } = &mut *lock(&local.state.resources);
             if arena.as_ref().is_none_or(|arena| arena.len() < self.plan.arena_bytes) {
@@ -121,15 +128,21 @@ impl Compiled {
             };
             let LocalDevice { device, position, .. } = *local;
             let pool = &self.client.pool;
+            let network = &self.network;
             let mut machine =
-                Machine { threads, device, position, pool, barrier, network: &self.network };
+                Machine { threads, device, position, pool, barrier, background_barrier, network };
             let arena = arena.as_ref().map_or(std::ptr::null_mut(), Block::address);
             *blocks = machine.run(&self.plan, std::mem::take(blocks), arena)?;
             Ok(())
         };
         let crashed = |_| Err(Error::Run(format!("{} stopped on an internal error", local.device)));
         let result = catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(crashed);
+        // A device that fails early has no background thread to leave for it.
+        let has_failed = result.is_err();
         barrier.leave(local.position, result.err());
+        if has_failed {
+            background_barrier.leave(local.position, None);
+        }
     }
 }
 
@@ -146,9 +159,14 @@ impl Executable for Compiled {
 
         let mut drivers: Vec<_> =
             self.lock_order.iter().map(|&local| lock(&self.locals[local].state.driver)).collect();
-        let barrier = Barrier::new(if self.communicates { self.program.devices.len() } else { 0 });
+        let barrier_if =
+            |is_used| Barrier::new(if is_used { self.program.devices.len() } else { 0 });
+        let barriers = Barriers {
+            barrier: barrier_if(self.communicates),
+            background_barrier: barrier_if(self.plan.has_background()),
+        };
         let drive = |local: usize| {
-            self.run_device(&self.locals[local], &barrier, &mut lock(&blocks[local]))
+            self.run_device(&self.locals[local], &barriers, &mut lock(&blocks[local]))
         };
         if self.locals.len() <= 1 || (self.is_small && !self.communicates) {
             for index in 0..self.locals.len() {
@@ -159,7 +177,7 @@ impl Executable for Compiled {
             drivers[0].run(self.locals.len(), self.wait_policy, &drive);
         }
         drop(drivers);
-        barrier.outcome()?;
+        barriers.barrier.outcome()?;
 
         let wrap = |(local, blocks): (&LocalDevice, &Mutex<Blocks>)| {
             let hold = |(block, ty): (_, &Arc<Type>)| {

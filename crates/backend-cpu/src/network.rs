@@ -73,6 +73,19 @@ pub(crate) fn connect(communicator: &dyn Communicator, program: &Program) -> Res
     Ok(network)
 }
 
+/// The axes of the collectives of which some group spans processes. Every process finds the same.
+pub(crate) fn remote_axes(program: &Program) -> Vec<Axes> {
+    let mut all_axes = Vec::new();
+    if processes(&program.devices).len() > 1 {
+        collect_axes(&program.graph, &mut all_axes);
+    }
+    let process = |position: usize| program.devices[position].process();
+    all_axes.retain(|axes| {
+        (0..program.devices.len()).any(|at| process(at) != process(axes.member(at, 0)))
+    });
+    all_axes
+}
+
 fn collect_axes(graph: &Graph, all: &mut Vec<Axes>) {
     for node in graph.nodes() {
         if let Op::Collective { axes, .. } = &node.op

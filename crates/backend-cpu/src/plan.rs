@@ -31,6 +31,12 @@ pub(crate) struct Plan {
     pub outputs: Vec<Output>,
 }
 
+impl Plan {
+    pub(crate) fn has_background(&self) -> bool {
+        self.tasks.iter().any(Task::is_in_background)
+    }
+}
+
 /// A result of a plan.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Output {
@@ -109,7 +115,11 @@ pub(crate) enum Kernel {
     Collective {
         axes: Axes,
         kind: Collective,
+        /// Whether the device only starts it, and goes on until the matching [`Kernel::Await`].
+        in_background: bool,
     },
+    /// Waits for the oldest collective in the background. It has the same views, which keeps them live.
+    Await,
     AxisIndex(Axes),
     /// The plans are the condition and the body. The last write is their arena.
     While(Box<[Plan; 2]>),
@@ -204,6 +214,10 @@ impl Task {
         matches!(self.kernel, Kernel::Dot { epilogue: true, .. })
     }
 
+    pub(crate) fn is_in_background(&self) -> bool {
+        matches!(self.kernel, Kernel::Collective { in_background: true, .. })
+    }
+
     /// The reads whose memory a write may take, if they are laid out alike: the kernel is done
     /// with each of their elements before it writes that position.
     pub(crate) fn overwritable(&self, write: usize) -> Range<usize> {
@@ -247,7 +261,8 @@ impl Task {
             Kernel::DynamicUpdate => "dynamic_update",
             Kernel::Gather(_) => "gather",
             Kernel::Scatter { .. } => "scatter",
-            Kernel::Collective { axes, kind } => {
+            Kernel::Await => "await",
+            Kernel::Collective { axes, kind, .. } => {
                 &Op::Collective { axes: axes.clone(), kind: kind.clone() }.name()
             }
             Kernel::AxisIndex(_) => "axis_index",

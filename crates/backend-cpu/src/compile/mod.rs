@@ -7,6 +7,7 @@ mod legalize;
 mod loop_order;
 mod lower;
 mod memory;
+mod overlap;
 mod schedule;
 mod tile;
 mod verify;
@@ -14,6 +15,7 @@ mod windows;
 
 use meshloom_backend::{Error, Result};
 use meshloom_ir::Graph;
+use meshloom_mesh::Axes;
 
 pub(crate) use self::lower::gcd;
 use crate::plan::{Place, Plan, Task};
@@ -21,6 +23,15 @@ use crate::view::{Slot, View};
 
 /// Compiles `graph`. Each alias is an input that may be overwritten, and the output that wants it.
 pub(crate) fn compile(graph: &Graph, aliases: &[(usize, usize)]) -> Result<Plan> {
+    compile_across(graph, aliases, &[])
+}
+
+/// Likewise, where the groups of the `remote` axes span processes.
+pub(crate) fn compile_across(
+    graph: &Graph,
+    aliases: &[(usize, usize)],
+    remote: &[Axes],
+) -> Result<Plan> {
     let graph = legalize::legalize(graph).map_err(|error| Error::Compile(error.to_string()))?;
     let mut draft = lower::lower(&graph, aliases)?;
     loop_order::follow_memory(&mut draft);
@@ -29,6 +40,7 @@ pub(crate) fn compile(graph: &Graph, aliases: &[(usize, usize)]) -> Result<Plan>
     fuse::add_into_dots(&mut draft);
     fuse::producers_into_consumers(&mut draft);
     schedule::schedule(&mut draft);
+    overlap::overlap(&mut draft, remote);
     fuse::neighbours(&mut draft);
     let mut plan = memory::assign(draft)?;
     tile::finish_loops(&mut plan);

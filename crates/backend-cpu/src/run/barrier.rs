@@ -3,6 +3,9 @@
 //! A collective is two barriers. At the first, each member publishes the addresses of its buffers.
 //! Between the two, members read and write each other's memory. After the second, each has its own
 //! to itself again.
+//!
+//! The group's first member leads: it waits for the others, and they wait only for it. So a barrier
+//! costs time in proportion to the group, and not to its square.
 
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -27,23 +30,44 @@ pub(crate) struct Barrier {
 struct Participant {
     /// How many barriers it has reached.
     progress: Signal,
-    published: Mutex<Published>,
+    /// The last barrier that it has opened as a leader.
+    opened: Signal,
+    published: Mutex<Published<Buffers>>,
+    /// As a leader, what all members have published.
+    collected: Mutex<Published<Arc<[Buffers]>>>,
 }
 
-#[derive(Debug, Default)]
-struct Published {
+#[derive(Clone, Debug, Default)]
+struct Published<T> {
     /// The barrier that the buffers are for.
     barrier: u64,
-    buffers: Buffers,
+    /// Tells the collective from the program's others.
+    task: usize,
+    buffers: T,
 }
 
-/// A device's buffers in a collective. Every member takes a clone, so the lists are shared.
+/// A device's buffers in a collective.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Buffers {
-    /// Tells this collective from the program's others.
-    pub task: usize,
     pub reads: Arc<[Address]>,
     pub writes: Arc<[Address]>,
+}
+
+/// The devices that meet, as one of them sees it.
+#[derive(Clone, Copy)]
+pub(super) struct Meeting<'a> {
+    /// This device's.
+    pub position: usize,
+    pub size: usize,
+    /// The position of each member.
+    pub member: &'a dyn Fn(usize) -> usize,
+    pub policy: WaitPolicy,
+}
+
+impl Meeting<'_> {
+    pub(super) fn leads(self) -> bool {
+        (self.member)(0) == self.position
+    }
 }
 
 impl Barrier {
@@ -55,11 +79,17 @@ impl Barrier {
     /// Says that a device will reach no more barriers, which wakes those who wait for it.
     pub(crate) fn leave(&self, position: usize, failure: Option<Error>) {
         if let Some(error) = failure {
-            self.failure.get_or_init(|| error);
+            self.fail(error);
         }
         if let Some(participant) = self.participants.get(position) {
             participant.progress.add(GONE);
+            participant.opened.add(GONE);
         }
+    }
+
+    /// Notes why the run fails, unless that is known already.
+    pub(super) fn fail(&self, error: Error) {
+        self.failure.get_or_init(|| error);
     }
 
     /// The first failure, which is the cause of any others.
@@ -67,41 +97,68 @@ impl Barrier {
         self.failure.into_inner().map_or(Ok(()), Err)
     }
 
-    /// Publishes this device's buffers, waits for all of `group`, and returns theirs. Those may be
-    /// used until the next [`wait`](Self::wait).
+    /// Publishes this device's buffers for `task`, waits for all members, and returns theirs. Those
+    /// may be used until the next [`wait`](Self::wait).
     pub(super) fn share(
         &self,
-        position: usize,
+        meeting: Meeting<'_>,
+        task: usize,
         buffers: Buffers,
-        group: &[usize],
-        policy: WaitPolicy,
-    ) -> Result<Vec<Buffers>> {
-        let participant = &self.participants[position];
-        let barrier = participant.progress.add(0) + 1;
-        let task = buffers.task;
-        *lock(&participant.published) = Published { barrier, buffers };
-        self.wait(position, group, policy)?;
-        let mut all = Vec::with_capacity(group.len());
-        for &peer in group {
-            let theirs = lock(&self.participants[peer].published);
-            if theirs.barrier != barrier || theirs.buffers.task != task {
-                return Err(Error::Run("devices took different branches to a collective".into()));
+    ) -> Result<Arc<[Buffers]>> {
+        let this = &self.participants[meeting.position];
+        let barrier = this.progress.add(0) + 1;
+        *lock(&this.published) = Published { barrier, task, buffers };
+        self.meet(meeting, || {
+            let mut all = Vec::with_capacity(meeting.size);
+            for member in (0..meeting.size).map(meeting.member) {
+                all.push(lock(&self.participants[member].published).for_task(barrier, task)?);
             }
-            all.push(theirs.buffers.clone());
-        }
-        Ok(all)
+            *lock(&this.collected) = Published { barrier, task, buffers: all.into() };
+            Ok(())
+        })?;
+        lock(&self.participants[(meeting.member)(0)].collected).for_task(barrier, task)
     }
 
-    /// Waits until all of `group` have come as far as this device.
-    pub(super) fn wait(&self, position: usize, group: &[usize], policy: WaitPolicy) -> Result<()> {
-        let here = self.participants[position].progress.add(1);
-        for &peer in group {
-            if self.participants[peer].progress.wait(here, policy) % GONE < here {
-                return Err(Error::Run(format!(
-                    "a collective waits for device {peer}, which never reaches it"
-                )));
+    /// Waits until all members have come as far as this device.
+    pub(super) fn wait(&self, meeting: Meeting<'_>) -> Result<()> {
+        self.meet(meeting, || Ok(()))
+    }
+
+    /// The leader calls `before_opening` once all have arrived. If that fails, it must leave.
+    fn meet(
+        &self,
+        meeting: Meeting<'_>,
+        before_opening: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let this = &self.participants[meeting.position];
+        let here = this.progress.add(1);
+        let wait_for = |peer: usize, signal: &Signal| {
+            if signal.wait(here, meeting.policy) % GONE < here {
+                let problem =
+                    format!("a collective waits for device {peer}, which never reaches it");
+                return Err(Error::Run(problem));
             }
+            Ok(())
+        };
+        if !meeting.leads() {
+            let leader = (meeting.member)(0);
+            return wait_for(leader, &self.participants[leader].opened);
         }
+        for peer in (1..meeting.size).map(meeting.member) {
+            wait_for(peer, &self.participants[peer].progress)?;
+        }
+        before_opening()?;
+        this.opened.add(here - this.opened.add(0));
         Ok(())
+    }
+}
+
+impl<T: Clone> Published<T> {
+    /// The buffers, unless they are those of another collective.
+    fn for_task(&self, barrier: u64, task: usize) -> Result<T> {
+        if (self.barrier, self.task) != (barrier, task) {
+            return Err(Error::Run("devices took different branches to a collective".into()));
+        }
+        Ok(self.buffers.clone())
     }
 }

@@ -1,15 +1,22 @@
 //! Collectives. The devices of one process read each other's memory directly.
+//!
+//! Each member moves its own share, which takes a piece from every other. In a large group those
+//! pieces can be so small that starting each copy is the whole cost, which grows with the square of
+//! the group. Then the leader works alone, on whole tensors.
 
 use meshloom_backend::Result;
 use meshloom_ir::{Collective, Reducer};
 use meshloom_mesh::Axes;
 
-use super::barrier::Buffers;
+use super::barrier::{Buffers, Meeting};
 use super::reduce::{Reduction, Rows};
 use super::strided::Walk;
 use super::{Address, DeviceThreads, Frame, Machine, nth_part, remote};
 use crate::plan::Task;
 use crate::view::View;
+
+/// Copying this many bytes takes about as long as starting a copy.
+const SMALL_PIECE: usize = 1024;
 
 impl Machine<'_> {
     pub(super) fn collective(
@@ -20,34 +27,92 @@ impl Machine<'_> {
         kind: &Collective,
     ) -> Result<()> {
         let Self { position, barrier, .. } = *self;
-        let policy = self.threads.wait_policy;
         let remote = self.network.get(&(axes.clone(), axes.member(position, 0)));
-        // The positions of the group's members in this process.
-        let locals: Vec<_> = match remote {
-            Some(group) => {
-                group.local_members().iter().map(|&index| axes.member(position, index)).collect()
-            }
-            None => (0..axes.size()).map(|index| axes.member(position, index)).collect(),
+        // Only the group's members in this process meet.
+        let locals = remote.map(|group| group.local_members());
+        let meeting = Meeting {
+            position,
+            size: locals.map_or(axes.size(), <[_]>::len),
+            member: &|index| axes.member(position, locals.map_or(index, |locals| locals[index])),
+            policy: self.threads.wait_policy,
         };
         let addresses = |views: &[View]| views.iter().map(|view| frame.address(view)).collect();
-        let buffers = Buffers {
-            task: std::ptr::from_ref(task).addr(),
-            reads: addresses(&task.reads),
-            writes: addresses(&task.writes),
-        };
-        let members = barrier.share(position, buffers, &locals, policy)?;
+        let buffers = Buffers { reads: addresses(&task.reads), writes: addresses(&task.writes) };
+        let members = barrier.share(meeting, std::ptr::from_ref(task).addr(), buffers)?;
+        let threads = &mut self.threads;
         let moved = match remote {
-            None => transfer(&mut self.threads, task, kind, &members, axes.index(position)),
-            Some(group) if locals[0] == position => {
+            Some(group) if meeting.leads() => {
                 // No one else uses this device's memory, so on an error it may leave at once, and
                 // wake them.
-                remote::transfer(&mut self.threads, task, kind, group, &members)?;
+                remote::transfer(threads, task, kind, group, &members)?;
                 Ok(())
             }
-            Some(_) => Ok(()),
+            None if !has_small_pieces(task, kind, members.len()) => {
+                transfer(threads, task, kind, &members, axes.index(position))
+            }
+            None if meeting.leads() => transfer_for_all(threads, task, kind, &members),
+            _ => Ok(()),
         };
-        barrier.wait(position, &locals, policy).and(moved)
+        barrier.wait(meeting).and(moved)
     }
+}
+
+/// Whether what one member takes from another is too little to be worth a copy of its own.
+fn has_small_pieces(task: &Task, kind: &Collective, members: usize) -> bool {
+    let bytes: usize = task.reads.iter().map(View::bytes).sum();
+    match kind {
+        Collective::AllGather(_) => bytes < SMALL_PIECE,
+        Collective::AllReduce(_) | Collective::ReduceScatter(_) => bytes / members < SMALL_PIECE,
+        // These have no whole tensor that all members share.
+        Collective::AllToAll { .. } | Collective::Permute(_) => false,
+    }
+}
+
+/// Does the work of all members, for a collective that [has small pieces](has_small_pieces).
+fn transfer_for_all(
+    threads: &mut DeviceThreads<'_>,
+    task: &Task,
+    kind: &Collective,
+    members: &[Buffers],
+) -> Result<()> {
+    let operand = &task.reads[0];
+    let result = &task.writes[0];
+    let count = members.len();
+    let width = operand.dtype.bytes();
+    match *kind {
+        Collective::AllReduce(reducer) => all_reduce(threads, task, reducer, members, 0, 1)?,
+        Collective::AllGather(dim) => {
+            let gathered = members[0].writes[0];
+            let walk = Walk::new(&whole(operand), &part(result, dim, 0, count));
+            for (index, member) in members.iter().enumerate() {
+                let offset = part(result, dim, index, count).offset;
+                walk.copy(member.reads[0], gathered.step(offset, width));
+            }
+            let walk = Walk::new(&whole(result), &whole(result));
+            for member in &members[1..] {
+                walk.copy(gathered, member.writes[0]);
+            }
+        }
+        Collective::ReduceScatter(dim) => {
+            // Of `u64`, so that it is aligned for any element.
+            let mut sums = vec![0u64; operand.bytes().div_ceil(8)];
+            let sums = Address(sums.as_mut_ptr().cast());
+            let sources: Vec<_> = members.iter().map(|member| member.reads[0]).collect();
+            let rows = Rows::one(operand.elements());
+            let reducer = Reducer::Sum;
+            Reduction { dtype: operand.dtype, reducer, sources: &sources, targets: &[sums], rows }
+                .run(threads)?;
+            let walk = Walk::new(&part(operand, dim, 0, count), &whole(result));
+            for (index, member) in members.iter().enumerate() {
+                let offset = part(operand, dim, index, count).offset;
+                walk.copy(sums.step(offset, width), member.writes[0]);
+            }
+        }
+        Collective::AllToAll { .. } | Collective::Permute(_) => {
+            unreachable!("each member moves its own pieces")
+        }
+    }
+    Ok(())
 }
 
 /// All of a view, with the offset counted from its first element.
@@ -80,27 +145,8 @@ fn transfer(
         Walk::new(from, to).copy(source, target.step(to.offset, width));
     };
     match *kind {
-        // Each member reduces its part of every operand, and writes it to all.
         Collective::AllReduce(reducer) => {
-            for (tensor, view) in task.reads.iter().enumerate() {
-                let share = nth_part(view.elements(), index, count);
-                let at_share = |first: Address| first.step(share.start as isize, width);
-                let sources: Vec<_> =
-                    members.iter().map(|member| at_share(member.reads[tensor])).collect();
-                let targets: Vec<_> =
-                    members.iter().map(|member| at_share(member.writes[tensor])).collect();
-                let rows = Rows::one(share.len());
-                if !share.is_empty() {
-                    Reduction {
-                        dtype: view.dtype,
-                        reducer,
-                        sources: &sources,
-                        targets: &targets,
-                        rows,
-                    }
-                    .run(threads)?;
-                }
-            }
+            all_reduce(threads, task, reducer, members, index, count)?
         }
         Collective::ReduceScatter(dim) => {
             scatter_sum(threads, task, dim, members, index, count, target)?
@@ -126,6 +172,31 @@ fn transfer(
             // SAFETY: the result is dense, and this device's alone.
             None => unsafe { target.cast::<u8>().write_bytes(0, result.bytes()) },
         },
+    }
+    Ok(())
+}
+
+/// Reduces part `index` of `count` of every operand, and writes it to all members.
+fn all_reduce(
+    threads: &mut DeviceThreads<'_>,
+    task: &Task,
+    reducer: Reducer,
+    members: &[Buffers],
+    index: usize,
+    count: usize,
+) -> Result<()> {
+    for (tensor, view) in task.reads.iter().enumerate() {
+        let share = nth_part(view.elements(), index, count);
+        if share.is_empty() {
+            continue;
+        }
+        let at_share = |first: Address| first.step(share.start as isize, view.dtype.bytes());
+        let sources: Vec<_> = members.iter().map(|member| at_share(member.reads[tensor])).collect();
+        let targets: Vec<_> =
+            members.iter().map(|member| at_share(member.writes[tensor])).collect();
+        let rows = Rows::one(share.len());
+        Reduction { dtype: view.dtype, reducer, sources: &sources, targets: &targets, rows }
+            .run(threads)?;
     }
     Ok(())
 }

@@ -6,6 +6,7 @@
 //! give its threads disjoint parts to write.
 
 mod attention;
+mod background;
 mod barrier;
 mod collective;
 mod control;
@@ -26,6 +27,7 @@ use meshloom_backend::{Error, Result};
 use meshloom_kernels::Isa;
 use meshloom_mesh::Device;
 
+use self::background::Background;
 pub(crate) use self::barrier::Barrier;
 use crate::network::Network;
 use crate::plan::{Kernel, Place, Plan, Task};
@@ -40,6 +42,8 @@ pub(crate) struct Machine<'a> {
     pub position: usize,
     pub pool: &'a Arc<Pool>,
     pub barrier: &'a Barrier,
+    /// Where the devices' background threads meet.
+    pub background_barrier: &'a Barrier,
     pub network: &'a Network,
 }
 
@@ -63,16 +67,41 @@ impl Machine<'_> {
             blocks.push(Arc::new(self.pool.take(bytes)?));
         }
         let frame = Frame { places: &plan.places, blocks: &blocks, arena: Address(arena) };
+        if plan.has_background() {
+            // The scope outlasts every collective, so none outlives the memory that it uses.
+            std::thread::scope(|scope| {
+                let background = Background::spawn(scope, self, frame)?;
+                self.tasks(plan, frame, Some(&background))
+            })?;
+        } else {
+            self.tasks(plan, frame, None)?;
+        }
+        Ok(plan.outputs.iter().map(|output| blocks[output.block].clone()).collect())
+    }
+
+    fn tasks<'a>(
+        &mut self,
+        plan: &'a Plan,
+        frame: Frame<'_>,
+        background: Option<&Background<'a>>,
+    ) -> Result<()> {
         let mut tasks = plan.tasks.iter();
         while let Some(task) = tasks.next() {
+            if let Some(background) = background.filter(|_| task.is_in_background()) {
+                background.start(task);
+                continue;
+            }
             let device = self.device.id();
             let _span =
                 tracing::trace_span!(target: "meshloom::device", "task", device, op = task.name())
                     .entered();
+            if let (Kernel::Await, Some(background)) = (&task.kernel, background) {
+                background.finish()?;
+            }
             let epilogue = task.has_epilogue().then(|| tasks.next());
             self.task(frame, task, epilogue.flatten())?;
         }
-        Ok(plan.outputs.iter().map(|output| blocks[output.block].clone()).collect())
+        Ok(())
     }
 
     fn task(&mut self, frame: Frame<'_>, task: &Task, epilogue: Option<&Task>) -> Result<()> {
@@ -103,7 +132,10 @@ impl Machine<'_> {
             Kernel::AxisIndex(axes) => {
                 frame.write(&task.writes[0], 0..1)[0] = axes.index(self.position) as i32
             }
-            Kernel::Collective { axes, kind } => return self.collective(frame, task, axes, kind),
+            Kernel::Await => {}
+            Kernel::Collective { axes, kind, .. } => {
+                return self.collective(frame, task, axes, kind);
+            }
             Kernel::While(plans) => return self.repeat(frame, task, plans),
             Kernel::Case(plans) => return self.branch(frame, task, plans),
             Kernel::Interpret { op, regions } => {

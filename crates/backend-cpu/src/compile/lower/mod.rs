@@ -92,7 +92,7 @@ impl Lowering<'_> {
             }
             Op::While | Op::Case => return self.control(node, x, &types),
             Op::Collective { axes, kind } => {
-                Kernel::Collective { axes: axes.clone(), kind: kind.clone() }
+                Kernel::Collective { axes: axes.clone(), kind: kind.clone(), in_background: false }
             }
             Op::AxisIndex(axes) => Kernel::AxisIndex(axes.clone()),
             op => {

@@ -50,7 +50,8 @@ pub(super) fn check(plan: &Plan, task: &Task, next: Option<&Task>) -> Checked {
             check_dense(task.views())?;
             check_types(&Op::Gather(dims.clone()), &task.reads, task)
         }
-        Kernel::Collective { axes, kind } => {
+        Kernel::Await => Ok(()),
+        Kernel::Collective { axes, kind, .. } => {
             check_dense(task.views())?;
             let op = Op::Collective { axes: axes.clone(), kind: kind.clone() };
             check_types(&op, &task.reads, task)

@@ -6,8 +6,10 @@
 //!
 //! - [`bounds`]: each slot lies within its memory, and each view within its slot;
 //! - [`kernels`]: each task's views have the types and layouts that its kernel assumes;
-//! - [`liveness`]: live slots are disjoint, and only the run's own memory is written.
+//! - [`liveness`]: live slots are disjoint, and only the run's own memory is written;
+//! - [`background`]: nothing disturbs a collective while it runs in the background.
 
+mod background;
 mod bounds;
 mod kernels;
 mod liveness;
@@ -46,5 +48,6 @@ fn check(plan: &Plan) -> Checked {
             .and_then(|()| kernels::check(plan, task, next))
             .map_err(|problem| format!("task {index}: {problem}"))?;
     }
+    background::check(plan)?;
     liveness::check(plan)
 }
