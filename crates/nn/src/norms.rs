@@ -101,7 +101,7 @@ impl BatchNorm {
     pub fn forward(&self, x: &Tensor) -> Tensor {
         let _name = enter("BatchNorm::forward", x, self);
         let centred = x.cast(self.weight.dtype()) - self.running_mean.stop_gradient();
-        self.scaled(&centred, &self.running_var.stop_gradient()).cast(x.dtype())
+        (centred * self.scale(&self.running_var.stop_gradient()) + &self.bias).cast(x.dtype())
     }
 
     /// Normalises by the batch's statistics, and also gives the next running mean and variance.
@@ -112,16 +112,21 @@ impl BatchNorm {
         let rows = 0..x.rank().saturating_sub(1);
         let count = x.shape()[rows.clone()].iter().product::<usize>() as f64;
         let mean = wide.mean(rows.clone());
-        let centred = wide - &mean;
-        let variance = centred.square().mean(rows);
+        // The mean's gradient flows through `drift`, which is zero and has one element a channel. So
+        // the backward pass reads the batch twice: for its sums, and then for its result.
+        let centred = wide - mean.stop_gradient();
+        let drift = &mean - mean.stop_gradient();
+        let variance = centred.square().mean(rows) - drift.square();
+        let scale = self.scale(&variance);
+        let normalised = centred * &scale + (&self.bias - drift * &scale);
         let next_mean = &self.running_mean * (1.0 - MOMENTUM) + mean * MOMENTUM;
         let next_var = &self.running_var * (1.0 - MOMENTUM)
             + &variance * (MOMENTUM * count / (count - 1.0).max(1.0));
-        (self.scaled(&centred, &variance).cast(x.dtype()), [next_mean, next_var])
+        (normalised.cast(x.dtype()), [next_mean, next_var])
     }
 
     #[track_caller]
-    fn scaled(&self, centred: &Tensor, variance: &Tensor) -> Tensor {
-        centred * ((variance + EPSILON).rsqrt() * &self.weight) + &self.bias
+    fn scale(&self, variance: &Tensor) -> Tensor {
+        (variance + EPSILON).rsqrt() * &self.weight
     }
 }

@@ -11,8 +11,8 @@ use crate::view::View;
 
 /// Loops stop growing here, which bounds their working memory and the time to compile them.
 const MAX_INSTRUCTIONS: usize = 96;
-/// The most loops that compute one value again.
-const MAX_COPIES: usize = 3;
+/// The most loops that compute one value again. Batch norm reads its centred input in this many.
+const MAX_COPIES: usize = 5;
 
 /// Turns `dot + x` into a product that starts from `x`: a bias, a residual or an accumulator.
 pub(super) fn add_into_dots(draft: &mut Draft) {
@@ -125,7 +125,8 @@ pub(super) fn producers_into_consumers(draft: &mut Draft) {
 /// Whether computing a loop again costs no more than reading its result.
 fn is_cheap(task: &Task) -> bool {
     use Routine::*;
-    let mut streams = task.reads.iter().filter(|view| view.varies());
+    // What is repeated, such as a mean for each channel, stays in the cache.
+    let mut streams = task.reads.iter().filter(|view| view.is_full());
     let first = streams.next();
     let simple = |instruction: &Instruction| !matches!(instruction, Instruction::Apply(routine, _) if !matches!(routine, Add | Subtract | Multiply | Negate));
     streams.all(|view| Some(view) == first)

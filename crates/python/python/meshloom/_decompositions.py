@@ -24,6 +24,10 @@ def _decomposes(*ops: Op) -> Callable[[_private.Function], _private.Function]:
     return register
 
 
+def _without_gradient(x: Tensor) -> Tensor:
+    return tensor_of(_core.copy(view_of(x, Flow.STOPPED)))
+
+
 def _is_mask(index: Tensor | None) -> bool:
     return index is not None and index.dtype in (torch.bool, torch.uint8)
 
@@ -67,8 +71,44 @@ def _embedding(weight: Tensor, ids: Tensor, padding: int, by_count: bool, sparse
     if not by_count:
         return rows
     counts = ids.new_zeros(len(weight)).index_add(0, ids.reshape(-1), ids.new_ones(ids.numel()))
-    fixed = tensor_of(_core.copy(view_of(rows, Flow.STOPPED)))
+    fixed = _without_gradient(rows)
     return fixed + (rows - fixed) / counts[ids].unsqueeze(-1)
+
+
+@_decomposes(aten.native_batch_norm.default)
+def _batch_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Any:
+    """A form whose gradient reads the batch twice: for its sums, and then for its result."""
+    count = x.numel() // max(x.shape[1], 1)
+    if not training or count < 2:
+        return NotImplemented
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    others = [0, *range(2, x.dim())]
+    by_channel = [-1] + [1] * (x.dim() - 2)
+
+    # The mean's gradient flows through `drift`, which is zero and has one element a channel.
+    mean = wide.mean(others)
+    fixed = _without_gradient(mean)
+    drift = mean - fixed
+    centred = wide - fixed.view(by_channel)
+    variance = (centred * centred).mean(others) - drift * drift
+    rstd = (variance + eps).rsqrt()
+    scale = rstd if weight is None else rstd * weight.flatten()
+    shift = -drift * scale if bias is None else bias.flatten() - drift * scale
+    result = centred * scale.view(by_channel) + shift.view(by_channel)
+
+    for running, new in [(running_mean, mean), (running_var, variance * (count / (count - 1)))]:
+        if running is not None:
+            running.copy_(momentum * new + (1 - momentum) * running)
+    return result.to(x.dtype), mean, rstd
 
 
 @_decomposes(aten.masked_select.default)
