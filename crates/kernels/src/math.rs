@@ -41,6 +41,16 @@ pub(crate) fn exp(x: f32) -> f32 {
     (1.0 + fraction) * power_of_two(power >> 1) * power_of_two(power.wrapping_sub(power >> 1))
 }
 
+/// `e^x - 1`, within 4 ULPs.
+#[inline(always)]
+pub(crate) fn expm1(x: f32) -> f32 {
+    let (fraction, power) = exp_parts(x.clamp(-20.0, 89.0));
+    // Half the result is computed, because the whole scale overflows before the result does.
+    let half_scale = power_of_two(power.wrapping_sub(1));
+    let result = 2.0 * half_scale.mul_add(fraction, half_scale - 0.5);
+    if x.abs() < f32::EPSILON / 2.0 { x } else { result }
+}
+
 /// `e^x` for `x` below 88, as a probability: results under `e^-60` are zero. Subnormal numbers
 /// would slow down the products that probabilities go on to.
 #[inline(always)]
@@ -107,6 +117,66 @@ pub(crate) fn erf(x: f32) -> f32 {
     ];
     let near = std::f32::consts::FRAC_2_SQRT_PI * x * polynomial(x * x, taylor);
     if x.abs() < 0.95 { near } else { (1.0 - erfc_tail(x.abs())).copysign(x) }
+}
+
+/// `1 - erf x`, within 8 ULPs.
+#[inline(always)]
+pub(crate) fn erfc(x: f32) -> f32 {
+    // `erfc(x) e^(x^2) / t` in powers of `t - 1/2`, interpolated at Chebyshev nodes.
+    let scaled = [
+        3.284_752e-2,
+        -1.009_287_7e-2,
+        -7.525_281e-2,
+        5.269_761e-2,
+        9.796_498e-2,
+        -1.035_593_5e-1,
+        -1.720_449_9e-1,
+        1.457_650_8e-1,
+        5.589_435e-1,
+        6.871_607_3e-1,
+        5.107_913_6e-1,
+    ];
+    // From here on the result is too small for an `f32`.
+    let size = x.abs().clamp(0.0, 10.2);
+    let t = 2.0 / (2.0 + size);
+    // The exponential would magnify the square's rounding error, so that is taken out again.
+    let square = size * size;
+    let correction = 1.0 - size.mul_add(size, -square);
+    let tail = t * polynomial(t - 0.5, scaled) * correction * exp(-square);
+    if x < 0.0 { 2.0 - tail } else { tail }
+}
+
+/// The inverse of `erf`, within 8 ULPs. As Giles showed, `erf_inv(x) / x` is nearly a polynomial in
+/// `w = -ln(1 - x^2)` in the middle, and in the root of `w` in the tails.
+#[inline(always)]
+pub(crate) fn erf_inv(x: f32) -> f32 {
+    // Interpolated at Chebyshev nodes, for `w` from 0 to 4 and from 4 to 16.
+    let middle = [
+        6.581_609e-8,
+        2.155_955_6e-7,
+        -4.863_931_7e-6,
+        7.872_193e-6,
+        2.159_257_1e-4,
+        -1.692_465e-3,
+        -1.968_139_8e-3,
+        2.497_681_7e-1,
+        1.377_215_3,
+    ];
+    let tails = [
+        2.877_266_3e-6,
+        1.265_121_4e-4,
+        -3.285_836_7e-4,
+        -6.650_841_5e-5,
+        1.502_813_9e-3,
+        -3.595_334_5e-3,
+        5.681_849e-3,
+        -7.637_245e-3,
+        9.445_687e-3,
+        1.001_674_9,
+        2.832_976_8,
+    ];
+    let w = -log(x.mul_add(-x, 1.0));
+    x * if w < 4.0 { polynomial(w - 2.0, middle) } else { polynomial(w.sqrt() - 3.0, tails) }
 }
 
 /// The standard normal distribution function.

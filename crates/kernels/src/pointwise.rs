@@ -153,6 +153,70 @@ routines! {
     DifferenceOfProducts = map4(|a: f32, b: f32, c: f32, d: f32| a * b - c * d),
     /// The exclusive or of the two words of Threefry-2x32-20, from a key and a counter.
     Threefry = map4(|k0: u32, k1: u32, c0: u32, c1: u32| math::threefry([k0, k1], [c0, c1])),
+    /// -1 or 1 by the sign of a float. Zeros and NaN stay as they are.
+    Sign = map1(|x: f32| if x.abs() > 0.0 { 1f32.copysign(x) } else { x }),
+    /// The least integer not below `x`.
+    Ceil = map1(|x: f32| x.ceil()),
+    /// The nearest integer, with ties away from zero.
+    Round = map1(|x: f32| x.round()),
+    /// The nearest integer, with ties to the even one.
+    RoundEven = map1(|x: f32| x.round_ties_even()),
+    /// The remainder of `a / b` on floats, with the sign of `a`.
+    Remainder = map2(|a: f32, b: f32| a % b),
+    /// `e^x - 1`, within 4 ULPs.
+    Expm1 = map1(|x: f32| math::expm1(x)),
+    /// `1 - erf x`, within 8 ULPs.
+    Erfc = map1(|x: f32| math::erfc(x)),
+    /// The inverse of the error function, within 8 ULPs.
+    ErfInv = map1(|x: f32| math::erf_inv(x)),
+    /// The cube root.
+    Cbrt = map1(|x: f32| x.cbrt()),
+    /// The tangent.
+    Tan = map1(|x: f32| x.tan()),
+    /// The inverse sine.
+    Asin = map1(|x: f32| x.asin()),
+    /// The inverse cosine.
+    Acos = map1(|x: f32| x.acos()),
+    /// The inverse tangent.
+    Atan = map1(|x: f32| x.atan()),
+    /// The angle of the point `(x, y)`.
+    Atan2 = map2(|y: f32, x: f32| y.atan2(x)),
+    /// The hyperbolic sine.
+    Sinh = map1(|x: f32| x.sinh()),
+    /// The hyperbolic cosine.
+    Cosh = map1(|x: f32| x.cosh()),
+    /// The inverse hyperbolic sine. This and the next two work in `f64`, where no step overflows.
+    Asinh = map1(|x: f32| f64::from(x).asinh() as f32),
+    /// The inverse hyperbolic cosine.
+    Acosh = map1(|x: f32| f64::from(x).acosh() as f32),
+    /// The inverse hyperbolic tangent.
+    Atanh = map1(|x: f32| f64::from(x).atanh() as f32),
+    /// A float truncated to a `u32`, saturating.
+    FloatToUnsigned = map1(|x: f32| x as u32),
+    /// The greater `u32`.
+    UnsignedMaximum = map2(|a: u32, b: u32| a.max(b)),
+    /// The lesser `u32`.
+    UnsignedMinimum = map2(|a: u32, b: u32| a.min(b)),
+    /// `a / b` on `i32`, towards zero. A divisor of 0 gives -1.
+    SignedDivide = map2(|a: i32, b: i32| if b == 0 { -1 } else { a.wrapping_div(b) }),
+    /// `a / b` on `u32`. A divisor of 0 gives all ones.
+    UnsignedDivide = map2(|a: u32, b: u32| a.checked_div(b).unwrap_or(u32::MAX)),
+    /// `a % b` on `i32`, with the sign of `a`. A divisor of 0 gives `a`.
+    SignedRemainder = map2(|a: i32, b: i32| if b == 0 { a } else { a.wrapping_rem(b) }),
+    /// `a % b` on `u32`. A divisor of 0 gives `a`.
+    UnsignedRemainder = map2(|a: u32, b: u32| a.checked_rem(b).unwrap_or(a)),
+    /// `a` to the power of `b` on `i32`. A negative power is 0, unless `a` is 1 or -1.
+    SignedPower = map2(|a: i32, b: i32| {
+        if b < 0 && a.unsigned_abs() != 1 { 0 } else { a.wrapping_pow(b as u32) }
+    }),
+    /// `a` to the power of `b` on `u32`.
+    UnsignedPower = map2(|a: u32, b: u32| a.wrapping_pow(b)),
+    /// `a >> b` with the sign, which is all that is left from 31 on.
+    SignedShiftRight = map2(|a: u32, b: u32| a as i32 >> b.min(31)),
+    /// The number of bits that are set.
+    Popcount = map1(|x: u32| x.count_ones()),
+    /// The number of zeros above the highest bit that is set.
+    LeadingZeros = map1(|x: u32| x.leading_zeros()),
 }
 
 /// Widens narrow elements to words, or narrows words, with `convert`.
