@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use meshloom_ir::{BinaryOp, Builder, DType, Graph, Op, Padding, Reducer, Type, Value, WindowDim};
+use meshloom_ir::{
+    BinaryOp, Builder, DType, Graph, Literal, Op, Padding, Reducer, Type, Value, WindowDim,
+};
 
 use super::ops::Call;
 use super::syntax::Statement;
@@ -80,14 +82,40 @@ fn only_op(region: &Graph) -> Option<OnlyOp<'_>> {
 }
 
 pub(super) fn well_known(region: &Graph) -> Option<Reducer> {
-    let Op::Binary(op) = only_op(region)?.op else { return None };
-    match (op, region.ty(region.outputs()[0]).dtype == DType::Bool) {
-        (BinaryOp::Max, _) | (BinaryOp::Or | BinaryOp::Add, true) => Some(Reducer::Max),
-        (BinaryOp::Min, _) | (BinaryOp::And | BinaryOp::Mul, true) => Some(Reducer::Min),
-        (BinaryOp::Add, _) => Some(Reducer::Sum),
-        (BinaryOp::Mul, _) => Some(Reducer::Product),
+    if region.types(region.inputs()) == vec![Type::scalar(DType::Bool); 2] {
+        return by_truth_table(region);
+    }
+    match only_op(region)?.op {
+        Op::Binary(BinaryOp::Max) => Some(Reducer::Max),
+        Op::Binary(BinaryOp::Min) => Some(Reducer::Min),
+        Op::Binary(BinaryOp::Add) => Some(Reducer::Sum),
+        Op::Binary(BinaryOp::Mul) => Some(Reducer::Product),
         _ => None,
     }
+}
+
+/// Recognises "any" and "all" however they are spelled. PyTorch/XLA, for one, follows the `or` with
+/// a `select` between true and false.
+fn by_truth_table(region: &Graph) -> Option<Reducer> {
+    if !is_straight_line(region) || region.types(region.outputs()) != [Type::scalar(DType::Bool)] {
+        return None;
+    }
+    let mut table = Vec::new();
+    for pair in [[0, 0], [0, 1], [1, 0], [1, 1]] {
+        let arguments = pair.map(|truth| Literal::scalar(DType::Bool, truth));
+        table.push(meshloom_eval::run(region, &arguments).ok()?[0].get(0).int());
+    }
+    match table[..] {
+        [0, 1, 1, 1] => Some(Reducer::Max),
+        [0, 0, 0, 1] => Some(Reducer::Min),
+        _ => None,
+    }
+}
+
+/// Whether a region has only scalars and no loops, so that running it takes no time to speak of.
+fn is_straight_line(region: &Graph) -> bool {
+    let is_scalar = |&value: &Value| region.ty(value).elements() == 1;
+    region.nodes().iter().all(|node| node.regions.is_empty() && node.results.iter().all(is_scalar))
 }
 
 /// The window attributes of a reduction or a convolution.
