@@ -135,6 +135,15 @@ impl Drop for Block {
     }
 }
 
+/// Working memory for `len` items, each `value`. Running out of it is an error.
+pub(crate) fn filled<T: Clone>(len: usize, value: T) -> Result<Vec<T>> {
+    let mut items = Vec::new();
+    let bytes = len.saturating_mul(size_of::<T>());
+    items.try_reserve_exact(len).map_err(|_| Error::OutOfMemory { bytes })?;
+    items.resize(len, value);
+    Ok(items)
+}
+
 /// Blocks of many cache lines start on one; for the rest, the allocator's fast path matters more.
 fn small_layout(bytes: usize) -> Layout {
     Layout::from_size_align(bytes.max(1), if bytes < 1024 { 16 } else { 64 })

@@ -5,14 +5,15 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Mutex, OnceLock};
 
-use bytemuck::cast_slice;
 use meshloom_backend::{Error, Result};
 use meshloom_ir::Reducer;
 use meshloom_kernels::{Isa, Routine, Words};
 use smallvec::{SmallVec, smallvec};
 
-use super::patch::{Area, Tile, combine, identity, narrow};
-use super::{Address, DeviceThreads, Frame};
+use super::narrow::narrow;
+use super::patch::{Area, Tile};
+use super::totals::PartialTotals;
+use super::{DeviceThreads, Frame};
 use crate::lock;
 use crate::plan::{Instruction, Loop, Place, TILE, Task};
 use crate::view::View;
@@ -54,7 +55,7 @@ fn tile_shape(body: &Loop, cols: usize) -> [usize; 2] {
 #[derive(Default)]
 pub(super) struct Totals {
     /// By the thread's part in the loop; then for each reduction, its totals.
-    parts: Mutex<BTreeMap<usize, Vec<Vec<f64>>>>,
+    parts: Mutex<BTreeMap<usize, Vec<PartialTotals>>>,
     failure: OnceLock<Error>,
 }
 
@@ -81,22 +82,20 @@ impl Totals {
         if let Some(error) = self.failure.into_inner() {
             return Err(error);
         }
-        let parts = lock(&self.parts);
-        for (index, (reducer, view)) in reductions(task, body).enumerate() {
-            let total = |at: usize| {
-                let totals = parts.values().map(|totals| totals[index][at]);
-                totals.fold(identity(reducer), |a, b| combine(reducer, a, b)) as f32
-            };
+        let mut parts = std::mem::take(&mut *lock(&self.parts)).into_values();
+        let mut merged = parts.next().unwrap_or_default();
+        for part in parts {
+            for (index, (reducer, _)) in reductions(task, body).enumerate() {
+                merged[index].merge(reducer, &part[index]);
+            }
+        }
+        for (totals, (_, view)) in merged.iter().zip(reductions(task, body)) {
             let len = reduced_len(view);
             let width = view.dtype.bytes();
             for start in (0..len).step_by(TILE) {
                 let end = len.min(start + TILE);
-                let results: Vec<_> = (start..end).map(total).collect();
                 let out = frame.write(view, start * width..end * width);
-                match narrow(view.dtype) {
-                    Some(narrow) => narrow.narrow(isa, cast_slice(&results), out),
-                    None => out.copy_from_slice(cast_slice(&results)),
-                }
+                narrow(isa, view.dtype, &totals.words(start..end), out);
             }
         }
         Ok(())
@@ -139,7 +138,7 @@ pub(super) struct Worker<'a> {
     /// The instructions whose values differ from tile to tile.
     varying: SmallVec<[usize; 32]>,
     /// For each reduction, this thread's totals.
-    totals: Vec<Vec<f64>>,
+    totals: Vec<PartialTotals>,
     /// Whether tiles come in the order of memory, so that the next one can be fetched early.
     streams: bool,
 }
@@ -148,13 +147,7 @@ impl<'a> Worker<'a> {
     fn new(isa: Isa, frame: Frame<'a>, task: &'a Task, body: &'a Loop) -> Result<Self> {
         let mut totals = Vec::new();
         for (reducer, view) in reductions(task, body) {
-            let len = reduced_len(view);
-            let mut start = Vec::new();
-            start
-                .try_reserve_exact(len)
-                .map_err(|_| Error::OutOfMemory { bytes: len * size_of::<f64>() })?;
-            start.resize(len, identity(reducer));
-            totals.push(start);
+            totals.push(PartialTotals::new(reducer, view.dtype, reduced_len(view))?);
         }
         let mut registers = REGISTERS.take();
         let needed = body.registers.iter().max().map_or(0, |last| last + 2);
@@ -248,11 +241,7 @@ impl<'a> Worker<'a> {
                 }
             };
             match store.reducer.and_then(|reducer| Some((reducer, totals.next()?))) {
-                Some((reducer, totals)) => {
-                    let totals =
-                        area.of(view, Address(totals.as_mut_ptr().cast()), size_of::<f64>());
-                    totals.reduce(self.isa, reducer, cast_slice(value));
-                }
+                Some((reducer, totals)) => totals.add(self.isa, reducer, view, area, value),
                 None => target.store(self.isa, view.dtype, value, register(0)),
             }
         }

@@ -12,11 +12,14 @@ mod control;
 mod dot;
 mod indexing;
 mod loops;
+mod narrow;
+mod number;
 mod patch;
 mod reduce;
 mod remote;
 mod rows;
 mod strided;
+mod totals;
 
 use std::ops::Range;
 use std::sync::Arc;

@@ -1,10 +1,11 @@
 //! Moves one tile between a view and a loop's working memory.
 
 use bytemuck::cast_slice_mut;
-use meshloom_ir::{DType, Reducer};
-use meshloom_kernels::{self as kernels, Isa, Matrix, MatrixMut, Narrow, Words};
+use meshloom_ir::DType;
+use meshloom_kernels::{self as kernels, Isa, Matrix, MatrixMut, Words};
 
 use super::Address;
+use super::narrow::{is_narrow, narrow, widen};
 use super::strided::copy_row;
 use crate::view::View;
 
@@ -62,7 +63,7 @@ pub(super) struct Patch {
 }
 
 impl Patch {
-    fn is_uniform(self) -> bool {
+    pub(super) fn is_uniform(self) -> bool {
         (0..2).all(|dim| self.shape[dim] == 1 || self.strides[dim] == 0)
     }
 
@@ -85,7 +86,7 @@ impl Patch {
         }
     }
 
-    fn row(self, row: usize) -> Address {
+    pub(super) fn row(self, row: usize) -> Address {
         self.start.step(row as isize * self.strides[0], self.width)
     }
 
@@ -149,11 +150,10 @@ impl Patch {
         out: &mut [u32],
         staging: &mut [u32],
     ) -> Tile {
-        let narrow = narrow(dtype);
         let uniform = self.is_uniform();
         let len = if uniform { 1 } else { out.len() };
         if !uniform && !self.is_dense() {
-            let packed = self.packed_at(if narrow.is_some() {
+            let packed = self.packed_at(if is_narrow(dtype) {
                 staging.as_mut_ptr()
             } else {
                 out.as_mut_ptr()
@@ -162,13 +162,10 @@ impl Patch {
             self = packed;
         }
         let mut words = self.start.cast::<u32>().cast_const();
-        if let Some(narrow) = narrow {
+        if is_narrow(dtype) {
             // SAFETY: the patch is dense by now, with at least `len` elements.
-            narrow.widen(
-                isa,
-                unsafe { std::slice::from_raw_parts(self.start.0, len * self.width) },
-                &mut out[..len],
-            );
+            let bytes = unsafe { std::slice::from_raw_parts(self.start.0, len * self.width) };
+            widen(isa, dtype, bytes, &mut out[..len]);
             words = out.as_ptr();
         }
         // SAFETY: a tile is never empty.
@@ -177,8 +174,8 @@ impl Patch {
 
     pub(super) fn store(self, isa: Isa, dtype: DType, words: &[u32], staging: &mut [u32]) {
         let mut from = self.packed_at(words.as_ptr());
-        if let Some(narrow) = narrow(dtype) {
-            narrow.narrow(isa, words, &mut cast_slice_mut(staging)[..words.len() * self.width]);
+        if is_narrow(dtype) {
+            narrow(isa, dtype, words, &mut cast_slice_mut(staging)[..words.len() * self.width]);
             from = self.packed_at(staging.as_ptr());
         }
         if self.is_dense() {
@@ -190,62 +187,5 @@ impl Patch {
         } else {
             from.copy_to(isa, self);
         }
-    }
-
-    /// Combines `values` into this patch of totals.
-    pub(super) fn reduce(self, isa: Isa, reducer: Reducer, values: &[f32]) {
-        let (run, stride) =
-            if self.is_uniform() { (values.len(), 0) } else { (self.shape[1], self.strides[1]) };
-        for (row, values) in values.chunks(run).enumerate() {
-            let first = self.row(row).cast::<f64>();
-            // SAFETY: the patch is inside this thread's totals.
-            unsafe {
-                match (reducer, stride) {
-                    (Reducer::Sum, 0) => *first += kernels::sum(isa, values),
-                    (Reducer::Max, 0) => {
-                        *first = combine(reducer, *first, kernels::max(isa, values).into())
-                    }
-                    (Reducer::Sum, 1) => {
-                        kernels::accumulate(
-                            isa,
-                            std::slice::from_raw_parts_mut(first, run),
-                            values,
-                        );
-                    }
-                    _ => {
-                        for (col, &value) in (0..).zip(values) {
-                            let total = first.offset(col * stride);
-                            *total = combine(reducer, *total, value.into());
-                        }
-                    }
-                }
-            }
-        }
-    }
-}
-
-pub(super) fn narrow(dtype: DType) -> Option<Narrow> {
-    match dtype {
-        DType::Bool => Some(Narrow::Bool),
-        DType::BF16 => Some(Narrow::Bf16),
-        DType::F16 => Some(Narrow::F16),
-        _ => None,
-    }
-}
-
-pub(super) fn identity(reducer: Reducer) -> f64 {
-    match reducer {
-        Reducer::Max => f64::NEG_INFINITY,
-        Reducer::Min => f64::INFINITY,
-        _ => 0.0,
-    }
-}
-
-pub(super) fn combine(reducer: Reducer, total: f64, value: f64) -> f64 {
-    match reducer {
-        Reducer::Max if total >= value || total.is_nan() => total,
-        Reducer::Min if total <= value || total.is_nan() => total,
-        Reducer::Max | Reducer::Min => value,
-        _ => total + value,
     }
 }

@@ -1,6 +1,7 @@
 //! Turns each node into views and tasks, without fusing anything yet.
 
 mod contraction;
+mod integers;
 mod movement;
 mod pointwise;
 

@@ -9,9 +9,10 @@ use super::Lowering;
 use crate::plan::{Instruction, Kernel, Loop, Store};
 use crate::view::View;
 
-/// Whether loops can hold elements of this type.
+/// Whether loops can hold elements of this type. A narrow integer is extended to a word, with its
+/// sign if it has one.
 pub(crate) fn fits_word(dtype: DType) -> bool {
-    matches!(dtype, DType::Bool | DType::I32 | DType::U32) || is_float(dtype)
+    dtype.bytes() <= 4
 }
 
 /// Whether a loop holds elements of this type as `f32`.
@@ -37,6 +38,7 @@ impl Lowering<'_> {
         let value = match ty.dtype {
             DType::BF16 => code.apply(Routine::RoundToBf16, &[value]),
             DType::F16 => code.apply(Routine::RoundToF16, &[value]),
+            dtype if dtype.is_integer() && *op != Op::Select => code.wrapped(value, dtype),
             _ => value,
         };
         // Along a dimension that every operand repeats, the result repeats too.
@@ -58,6 +60,7 @@ impl Lowering<'_> {
         ty: &Type,
     ) -> Option<View> {
         reduces(reducer, ty.dtype).then(|| {
+            let reducer = on_numbers(reducer, ty.dtype);
             let kept: Vec<_> = (0..x.rank()).filter(|dim| !dims.contains(dim)).collect();
             let out = self.fresh(ty);
             let kernel = Code::loading(1).store(0, Some(reducer));
@@ -85,11 +88,16 @@ impl Lowering<'_> {
 }
 
 fn reduces(reducer: Reducer, dtype: DType) -> bool {
-    is_float(dtype) && matches!(reducer, Reducer::Sum | Reducer::Max | Reducer::Min)
+    fits_word(dtype) && reducer != Reducer::Region
+}
+
+/// The reducer that does the same when bools are taken as the numbers 0 and 1.
+pub(super) fn on_numbers(reducer: Reducer, dtype: DType) -> Reducer {
+    if dtype == DType::Bool && reducer == Reducer::Sum { Reducer::Max } else { reducer }
 }
 
 /// The instructions of a loop so far. The first values are the operands.
-struct Code(Vec<Instruction>);
+pub(super) struct Code(Vec<Instruction>);
 
 impl Code {
     fn loading(operands: usize) -> Self {
@@ -104,28 +112,25 @@ impl Code {
         })
     }
 
-    fn apply(&mut self, routine: Routine, operands: &[usize]) -> usize {
+    pub(super) fn apply(&mut self, routine: Routine, operands: &[usize]) -> usize {
         self.0.push(Instruction::Apply(routine, operands.into()));
         self.0.len() - 1
     }
 
-    /// Applies `routine` to the first operand and a constant.
-    fn with_word(&mut self, routine: Routine, word: u32) -> usize {
+    /// Applies `routine` to a value and a constant.
+    pub(super) fn with_word(&mut self, routine: Routine, value: usize, word: u32) -> usize {
         self.0.push(Instruction::Word(word));
-        self.apply(routine, &[0, self.0.len() - 1])
+        self.apply(routine, &[value, self.0.len() - 1])
     }
 
     /// Adds the instructions of `op`, whose first operand is of type `dtype`.
     fn op(&mut self, op: &Op, dtype: DType) -> Option<usize> {
         let operands: Vec<_> = (0..self.0.len()).collect();
         let routine = match op {
-            Op::Unary(UnaryOp::Not) => {
-                return Some(
-                    self.with_word(Routine::Xor, if dtype == DType::Bool { 1 } else { u32::MAX }),
-                );
-            }
             Op::Unary(op) if is_float(dtype) => unary(*op)?,
-            Op::Binary(op) => binary(*op, dtype)?,
+            Op::Unary(op) => return self.integer_unary(*op, dtype),
+            Op::Binary(op) if is_float(dtype) => binary(*op)?,
+            Op::Binary(op) => return self.integer_binary(*op, dtype),
             Op::Compare(direction) => {
                 let flip = matches!(direction, Direction::Gt | Direction::Ge);
                 return Some(
@@ -135,11 +140,10 @@ impl Code {
             Op::Select => Routine::Select,
             Op::Convert(to) => match (dtype, *to) {
                 (from, DType::Bool) => {
-                    return Some(self.with_word(compare(Direction::Ne, from), 0));
+                    return Some(self.with_word(compare(Direction::Ne, from), 0, 0));
                 }
                 (from, to) if is_float(from) == is_float(to) => return Some(0),
-                (_, DType::I32) => Routine::FloatToSigned,
-                (_, DType::U32) => return None,
+                (_, to) if to.is_integer() => return Some(self.float_to_integer(to)),
                 (DType::U32, _) => Routine::UnsignedToFloat,
                 _ => Routine::SignedToFloat,
             },
@@ -167,34 +171,38 @@ fn unary(op: UnaryOp) -> Option<Routine> {
         UnaryOp::Cos => Routine::Cos,
         UnaryOp::Tanh => Routine::Tanh,
         UnaryOp::Erf => Routine::Erf,
-        _ => return None,
+        UnaryOp::Erfc => Routine::Erfc,
+        UnaryOp::ErfInv => Routine::ErfInv,
+        UnaryOp::Sign => Routine::Sign,
+        UnaryOp::Ceil => Routine::Ceil,
+        UnaryOp::Round => Routine::Round,
+        UnaryOp::RoundEven => Routine::RoundEven,
+        UnaryOp::Expm1 => Routine::Expm1,
+        UnaryOp::Cbrt => Routine::Cbrt,
+        UnaryOp::Tan => Routine::Tan,
+        UnaryOp::Asin => Routine::Asin,
+        UnaryOp::Acos => Routine::Acos,
+        UnaryOp::Atan => Routine::Atan,
+        UnaryOp::Sinh => Routine::Sinh,
+        UnaryOp::Cosh => Routine::Cosh,
+        UnaryOp::Asinh => Routine::Asinh,
+        UnaryOp::Acosh => Routine::Acosh,
+        UnaryOp::Atanh => Routine::Atanh,
+        UnaryOp::Not | UnaryOp::Popcount | UnaryOp::LeadingZeros => return None,
     })
 }
 
-fn binary(op: BinaryOp, dtype: DType) -> Option<Routine> {
-    if is_float(dtype) {
-        return Some(match op {
-            BinaryOp::Add => Routine::Add,
-            BinaryOp::Sub => Routine::Subtract,
-            BinaryOp::Mul => Routine::Multiply,
-            BinaryOp::Div => Routine::Divide,
-            BinaryOp::Pow => Routine::Power,
-            BinaryOp::Max => Routine::Maximum,
-            BinaryOp::Min => Routine::Minimum,
-            _ => return None,
-        });
-    }
-    Some(match (op, dtype) {
-        (BinaryOp::Or, _) | (BinaryOp::Add | BinaryOp::Max, DType::Bool) => Routine::Or,
-        (BinaryOp::And, _) | (BinaryOp::Mul | BinaryOp::Min, DType::Bool) => Routine::And,
-        (BinaryOp::Xor, _) => Routine::Xor,
-        (BinaryOp::Add, _) => Routine::IntegerAdd,
-        (BinaryOp::Sub, _) => Routine::IntegerSubtract,
-        (BinaryOp::Mul, _) => Routine::IntegerMultiply,
-        (BinaryOp::Max, DType::I32) => Routine::SignedMaximum,
-        (BinaryOp::Min, DType::I32) => Routine::SignedMinimum,
-        (BinaryOp::ShiftLeft, _) => Routine::ShiftLeft,
-        (BinaryOp::ShiftRightLogical, _) => Routine::ShiftRight,
+fn binary(op: BinaryOp) -> Option<Routine> {
+    Some(match op {
+        BinaryOp::Add => Routine::Add,
+        BinaryOp::Sub => Routine::Subtract,
+        BinaryOp::Mul => Routine::Multiply,
+        BinaryOp::Div => Routine::Divide,
+        BinaryOp::Rem => Routine::Remainder,
+        BinaryOp::Pow => Routine::Power,
+        BinaryOp::Max => Routine::Maximum,
+        BinaryOp::Min => Routine::Minimum,
+        BinaryOp::Atan2 => Routine::Atan2,
         _ => return None,
     })
 }
@@ -203,11 +211,9 @@ fn binary(op: BinaryOp, dtype: DType) -> Option<Routine> {
 fn compare(direction: Direction, dtype: DType) -> Routine {
     use Routine::*;
     let [equal, unequal, less, at_most] = match dtype {
-        DType::I32 => [IntegerEqual, IntegerNotEqual, SignedLess, SignedLessOrEqual],
-        DType::U32 | DType::Bool => {
-            [IntegerEqual, IntegerNotEqual, UnsignedLess, UnsignedLessOrEqual]
-        }
-        _ => [Equal, NotEqual, Less, LessOrEqual],
+        _ if dtype.is_float() => [Equal, NotEqual, Less, LessOrEqual],
+        _ if dtype.is_signed() => [IntegerEqual, IntegerNotEqual, SignedLess, SignedLessOrEqual],
+        _ => [IntegerEqual, IntegerNotEqual, UnsignedLess, UnsignedLessOrEqual],
     };
     match direction {
         Direction::Eq => equal,

@@ -78,6 +78,7 @@ fn check_loop(task: &Task, body: &Loop) -> Checked {
         let distinct =
             if store.reducer.is_some() { repeats_dense(view) } else { is_one_to_one(view) };
         require!(distinct, "a loop cannot write {view:?}");
+        require!(store.reducer != Some(Reducer::Region), "a loop cannot reduce by a region");
     }
 
     require!(body.registers.len() == body.instructions.len(), "an instruction has no register");
