@@ -28,9 +28,12 @@ mod client;
 mod compile;
 mod executable;
 mod network;
+mod order;
 mod plan;
 mod pool;
 mod run;
+#[cfg(test)]
+mod tests;
 mod threads;
 mod view;
 

@@ -10,6 +10,7 @@ use meshloom_kernels::Routine;
 use meshloom_mesh::Axes;
 use smallvec::SmallVec;
 
+use crate::order::Order;
 use crate::view::{Slot, View};
 
 /// What each device runs.
@@ -95,8 +96,19 @@ pub(crate) enum Kernel {
     /// Reads the updates and the indices, and changes what its result already holds.
     Scatter {
         dims: IndexDims,
-        add: bool,
+        combine: Option<Reducer>,
     },
+    /// Reads the words of the keys and then the tensors, and sorts along the last dimension. Writes
+    /// the tensors and then the indices, which may all end early.
+    Sort(Order),
+    /// Running totals along a dimension, each with its own element.
+    Scan {
+        dim: usize,
+        reverse: bool,
+        reducer: Reducer,
+    },
+    /// An elementwise op on 64-bit elements. An operand may also repeat one element.
+    Wide(Op),
     Collective {
         axes: Axes,
         kind: Collective,
@@ -211,6 +223,9 @@ impl Task {
             Kernel::DynamicUpdate => "dynamic_update",
             Kernel::Gather(_) => "gather",
             Kernel::Scatter { .. } => "scatter",
+            Kernel::Sort(_) => "sort",
+            Kernel::Scan { .. } => "scan",
+            Kernel::Wide(op) => &op.name(),
             Kernel::Collective { axes, kind } => {
                 &Op::Collective { axes: axes.clone(), kind: kind.clone() }.name()
             }

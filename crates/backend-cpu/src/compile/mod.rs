@@ -1,5 +1,7 @@
 //! From a graph to a plan. No machine code is made, so this takes milliseconds.
 
+mod comparator;
+mod cumulative;
 mod fuse;
 mod int64;
 mod legalize;
@@ -7,6 +9,7 @@ mod lower;
 mod memory;
 mod schedule;
 mod tile;
+mod vectorize;
 mod verify;
 mod windows;
 
@@ -18,7 +21,8 @@ use crate::view::{Slot, View};
 
 /// Compiles `graph`. Each alias is an input that may be overwritten, and the output that wants it.
 pub(crate) fn compile(graph: &Graph, aliases: &[(usize, usize)]) -> Result<Plan> {
-    let graph = legalize::legalize(graph).map_err(|error| Error::Compile(error.to_string()))?;
+    let graph = legalize::legalize(graph).and_then(vectorize::vectorize);
+    let graph = graph.map_err(|error| Error::Compile(error.to_string()))?;
     let mut draft = lower::lower(&graph, aliases)?;
     draft.drop_unread();
     fuse::add_into_dots(&mut draft);

@@ -18,8 +18,11 @@ mod patch;
 mod reduce;
 mod remote;
 mod rows;
+mod scan;
+mod sort;
 mod strided;
 mod totals;
+mod wide;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -29,6 +32,7 @@ use meshloom_kernels::Isa;
 use meshloom_mesh::Device;
 
 pub(crate) use self::barrier::Barrier;
+pub(crate) use self::wide::has_wide_routine;
 use crate::network::Network;
 use crate::plan::{Kernel, Place, Plan, Task};
 use crate::pool::{Block, Pool};
@@ -98,7 +102,13 @@ impl Machine<'_> {
             Kernel::DynamicSlice => indexing::dynamic_slice(frame, task),
             Kernel::DynamicUpdate => indexing::dynamic_update(frame, task),
             Kernel::Gather(dims) => indexing::gather(threads, frame, task, dims),
-            Kernel::Scatter { dims, add } => indexing::scatter(frame, task, dims, *add),
+            Kernel::Scatter { dims, combine } => indexing::scatter(frame, task, dims, *combine),
+            Kernel::Sort(order) => sort::run(threads, frame, task, order)?,
+            &Kernel::Scan { dim, reverse, reducer } => {
+                let lines = scan::Lines::along(&task.reads[0].shape, dim, reverse);
+                scan::run(threads, frame, task, lines, reducer)
+            }
+            Kernel::Wide(op) => wide::run(threads, frame, task, op),
             Kernel::AxisIndex(axes) => {
                 frame.write(&task.writes[0], 0..1)[0] = axes.index(self.position) as i32
             }

@@ -6,6 +6,7 @@ use meshloom_backend::Result;
 use meshloom_ir::{DType, Literal, Op, Reducer, Type};
 use meshloom_kernels::{Isa, Routine, Words};
 
+use super::number::{Number, with_number};
 use super::{Address, DeviceThreads};
 
 /// The elements that are reduced at a time, few enough to stay in the first-level cache.
@@ -100,6 +101,13 @@ fn combine(
     let routine = match (dtype, reducer) {
         (DType::F32, Reducer::Sum) => Routine::Add,
         (DType::F32, Reducer::Max) => Routine::Maximum,
+        _ if dtype.accumulator() == dtype && reducer != Reducer::Region => {
+            // Bools are stored as bytes, whose sum would be no bool.
+            let is_any = dtype == DType::Bool && reducer == Reducer::Sum;
+            let reducer = if is_any { Reducer::Max } else { reducer };
+            with_number!(dtype, T => combine_numbers::<T>(reducer, operands, out));
+            return Ok(());
+        }
         _ => {
             let ty = Type::new(dtype, [out.len() / dtype.bytes()]);
             let [a, b] = operands.map(|bytes| Literal::from_bytes(ty.clone(), bytes));
@@ -114,4 +122,12 @@ fn combine(
         bytemuck::cast_slice_mut(out),
     );
     Ok(())
+}
+
+fn combine_numbers<T: Number>(reducer: Reducer, operands: [&[u8]; 2], out: &mut [u8]) {
+    let [a, b] = operands
+        .map(|bytes| bytes.chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned::<T>));
+    for (out, (a, b)) in bytemuck::cast_slice_mut(out).iter_mut().zip(a.zip(b)) {
+        *out = a.combine(reducer, b);
+    }
 }

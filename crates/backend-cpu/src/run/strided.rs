@@ -1,6 +1,9 @@
 //! Copies between strided views.
 
+use meshloom_ir::Reducer;
+
 use super::Address;
+use super::number::{Number, with_reducer};
 use crate::view::{View, coalesce};
 
 /// Visits two views of one shape in step, a row at a time.
@@ -25,16 +28,19 @@ impl Walk {
         });
     }
 
-    /// Adds the `f32` elements of the first view to those of the second.
-    pub(super) fn add(&self, from: Address, to: Address) {
+    /// Combines the elements of the first view, which are `T`, into those of the second.
+    pub(super) fn combine<T: Number>(&self, reducer: Reducer, from: Address, to: Address) {
+        assert_eq!(size_of::<T>(), self.0[0].dtype.bytes());
         self.rows(from, to, |(from, from_stride), (to, to_stride), len| {
-            for index in 0..len as isize {
-                // SAFETY: as for `copy`.
-                unsafe {
-                    *to.cast::<f32>().offset(index * to_stride) +=
-                        *from.cast::<f32>().offset(index * from_stride)
-                };
-            }
+            with_reducer!(reducer, REDUCER => {
+                for index in 0..len as isize {
+                    // SAFETY: as for `copy`.
+                    unsafe {
+                        let total = to.cast::<T>().offset(index * to_stride);
+                        *total = (*total).combine(REDUCER, *from.cast::<T>().offset(index * from_stride));
+                    }
+                }
+            });
         });
     }
 

@@ -4,36 +4,25 @@ mod contraction;
 mod integers;
 mod movement;
 mod pointwise;
+mod sort;
+mod typed;
 
 use meshloom_backend::{Error, Result};
 use meshloom_ir::{Composite, DType, Graph, Node, Op, Reducer, Type, Value};
 
 pub(super) use self::pointwise::fits_word;
+use super::cumulative::Cumulative;
 use super::{Draft, Storage, compile};
 use crate::plan::{Kernel, Place, Plan, Task};
 use crate::view::{Slot, View};
 
 pub(super) fn lower(graph: &Graph, aliases: &[(usize, usize)]) -> Result<Draft> {
-    let transposes = sole_transposes(graph);
-    let views = vec![None; graph.value_count()];
-    let mut l = Lowering { draft: Draft::default(), graph, transposes, views, too_large: None };
+    let mut l = Lowering::new(Draft::default(), graph);
     for (index, &input) in graph.inputs().iter().enumerate() {
         l.views[input.index()] = Some(l.placed(graph.ty(input), Some(Place::Block(index))));
     }
     l.draft.arguments = graph.inputs().len();
-    for node in graph.nodes() {
-        let operands: Vec<_> = node.operands.iter().map(|&value| l.view(value)).collect();
-        for (value, result) in node.results.iter().zip(l.node(node, &operands)?) {
-            l.views[value.index()] = Some(result);
-        }
-        if let Some(ty) = l.too_large {
-            let name = node.op.name();
-            return Err(Error::Compile(format!(
-                "`{name}` at {} would work on {ty}, which has more elements than the limit of 2^48",
-                node.origin.source
-            )));
-        }
-    }
+    l.nodes()?;
     for &output in graph.outputs() {
         let slot = l.returned(&l.view(output));
         l.draft.outputs.push(slot);
@@ -69,7 +58,30 @@ fn sole_transposes(graph: &Graph) -> Vec<Option<&[usize]>> {
     orders
 }
 
-impl Lowering<'_> {
+impl<'a> Lowering<'a> {
+    fn new(draft: Draft, graph: &'a Graph) -> Self {
+        let views = vec![None; graph.value_count()];
+        Self { draft, graph, transposes: sole_transposes(graph), views, too_large: None }
+    }
+
+    /// Lowers every node. The inputs must have their views.
+    fn nodes(&mut self) -> Result<()> {
+        for node in self.graph.nodes() {
+            let operands: Vec<_> = node.operands.iter().map(|&value| self.view(value)).collect();
+            for (value, result) in node.results.iter().zip(self.node(node, &operands)?) {
+                self.views[value.index()] = Some(result);
+            }
+            if let Some(ty) = &self.too_large {
+                let name = node.op.name();
+                return Err(Error::Compile(format!(
+                    "`{name}` at {} would work on {ty}, which has more elements than the limit of 2^48",
+                    node.origin.source
+                )));
+            }
+        }
+        Ok(())
+    }
+
     fn view(&self, value: Value) -> View {
         self.views[value.index()].clone().expect("a value is defined before it is read")
     }
@@ -87,6 +99,8 @@ impl Lowering<'_> {
                 return Err(Error::Compile(format!("`{name}` at {source} has not been lowered")));
             }
             Op::While | Op::Case => return self.control(node, x, &types),
+            &Op::Sort(dim) if let Some(sorted) = self.sort(node, x, dim)? => return Ok(sorted),
+            &Op::TopK(k) => return self.top_k(x, k),
             Op::Collective { axes, kind } => {
                 Kernel::Collective { axes: axes.clone(), kind: kind.clone() }
             }
@@ -124,8 +138,14 @@ impl Lowering<'_> {
     fn arithmetic(&mut self, node: &Node, x: &[View], ty: &Type) -> Option<View> {
         let is_f32 = ty.dtype == DType::F32 && x[0].dtype == DType::F32;
         match &node.op {
-            op if op.is_elementwise() => self.pointwise(op, x, ty),
+            op if op.is_elementwise() => self.pointwise(op, x, ty).or_else(|| self.wide(op, x, ty)),
             Op::Reduce { dims, reducer } => self.reduce(&x[0], dims, *reducer, ty),
+            Op::ReduceWindow { window, reducer }
+                if *reducer != Reducer::Region
+                    && let Some(cumulative) = Cumulative::of(window, &x[0].shape) =>
+            {
+                self.scan(&x[0], &cumulative, *reducer)
+            }
             Op::ReduceWindow { window, reducer } => self.reduce_window(&x[0], window, *reducer, ty),
             Op::Dot { dims, .. } | Op::Composite(Composite::PaddedDot { dims, .. }) if is_f32 => {
                 let out = self.fresh_for(ty, self.transposes[node.results[0].index()]);
@@ -135,10 +155,8 @@ impl Lowering<'_> {
             }
             Op::Conv { window, .. } if is_f32 => self.conv(&x[0], &x[1], window, ty),
             Op::DynamicUpdate => Some(self.update(Kernel::DynamicUpdate, x)),
-            Op::Scatter { dims, combine } => {
-                let add = is_f32 && *combine == Some(Reducer::Sum);
-                let kernel = Kernel::Scatter { dims: dims.clone(), add };
-                (add || combine.is_none()).then(|| self.update(kernel, x))
+            Op::Scatter { dims, combine } if *combine != Some(Reducer::Region) => {
+                self.scatter(x, dims, *combine)
             }
             _ => None,
         }

@@ -3,7 +3,6 @@
 use meshloom_ir::{DType, Literal, Op, Padding, Scalar, Type, WindowDim};
 
 use super::Lowering;
-use super::pointwise::fits_word;
 use crate::compile::int64::{Join, Word};
 use crate::plan::Place;
 use crate::view::View;
@@ -12,14 +11,14 @@ impl Lowering<'_> {
     pub(super) fn movement(&mut self, op: &Op, x: &[View], ty: &Type) -> Option<View> {
         Some(match op {
             Op::Constant(data) => self.placed(ty, Some(Place::Constant(data.clone()))),
-            Op::Iota { dim, .. } if fits_word(ty.dtype) => {
+            Op::Iota { dim, .. } => {
                 let counter =
                     self.placed(&Type::new(DType::I32, [ty.shape[*dim]]), Some(Place::Counter));
-                let indices = counter.broadcast(&ty.shape, &[*dim]);
-                match ty.dtype {
-                    DType::I32 | DType::U32 => View { dtype: ty.dtype, ..indices },
-                    dtype => self.pointwise(&Op::Convert(dtype), &[indices], ty)?,
-                }
+                let indices = match ty.dtype {
+                    DType::I32 | DType::U32 => View { dtype: ty.dtype, ..counter },
+                    dtype => self.converted(&counter, dtype)?,
+                };
+                indices.broadcast(&ty.shape, &[*dim])
             }
             Op::Bitcast(dtype) => View { dtype: *dtype, ..x[0].clone() },
             Op::Broadcast { shape, dims } => x[0].broadcast(shape, dims),
@@ -92,7 +91,7 @@ impl Lowering<'_> {
         Some(padded.with_dims(shape.into_iter().zip(strides)))
     }
 
-    fn pad(&mut self, x: &View, fill: &View, padding: &[Padding]) -> View {
+    pub(super) fn pad(&mut self, x: &View, fill: &View, padding: &[Padding]) -> View {
         if padding.iter().all(|pad| *pad == Padding::default()) {
             return x.clone();
         }

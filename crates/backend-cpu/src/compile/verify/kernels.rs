@@ -2,7 +2,7 @@
 
 use meshloom_ir::{Composite, DType, Op, Reducer, Source, Type, infer};
 
-use super::{Checked, require};
+use super::{Checked, require, typed};
 use crate::compile::lower::fits_word;
 use crate::plan::{Instruction, Kernel, Loop, Place, Plan, TILE, Task};
 use crate::view::View;
@@ -40,11 +40,14 @@ pub(super) fn check(plan: &Plan, task: &Task, next: Option<&Task>) -> Checked {
             check_types(&Op::DynamicSlice(task.writes[0].shape.to_vec()), &task.reads, task)
         }
         Kernel::DynamicUpdate => check_update(&Op::DynamicUpdate, task),
-        Kernel::Scatter { dims, add } => {
-            require!(!add || task.writes[0].dtype == DType::F32, "a scatter adds only f32");
-            let combine = add.then_some(Reducer::Sum);
-            check_update(&Op::Scatter { dims: dims.clone(), combine }, task)
+        Kernel::Scatter { dims, combine } => {
+            combine
+                .map_or(Ok(()), |reducer| typed::check_reducer(reducer, task.writes[0].dtype))?;
+            check_update(&Op::Scatter { dims: dims.clone(), combine: *combine }, task)
         }
+        Kernel::Sort(order) => typed::check_sort(task, order),
+        Kernel::Scan { dim, reducer, .. } => typed::check_scan(task, *dim, *reducer),
+        Kernel::Wide(op) => typed::check_wide(task, op),
         Kernel::Gather(dims) => {
             check_dense(task.views())?;
             check_types(&Op::Gather(dims.clone()), &task.reads, task)
@@ -160,7 +163,7 @@ fn check_nested(task: &Task, arguments: &[View], plans: &[Plan]) -> Checked {
 }
 
 /// The task's writes are what `op` gives for these operands.
-fn check_types(op: &Op, operands: &[View], task: &Task) -> Checked {
+pub(super) fn check_types(op: &Op, operands: &[View], task: &Task) -> Checked {
     let operands: Vec<Type> = operands.iter().map(View::ty).collect();
     let results = infer(op, &Vec::from_iter(&operands), &[], &Source::default())
         .map_err(|error| error.to_string())?;
@@ -168,7 +171,7 @@ fn check_types(op: &Op, operands: &[View], task: &Task) -> Checked {
     Ok(())
 }
 
-fn check_dense<'a>(views: impl IntoIterator<Item = &'a View>) -> Checked {
+pub(super) fn check_dense<'a>(views: impl IntoIterator<Item = &'a View>) -> Checked {
     for view in views {
         require!(view.is_dense(), "{view:?} is not dense");
     }

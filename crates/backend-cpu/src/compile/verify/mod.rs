@@ -13,6 +13,7 @@ mod kernels;
 mod liveness;
 #[cfg(test)]
 mod tests;
+mod typed;
 
 use meshloom_backend::{Error, Result};
 
