@@ -235,3 +235,29 @@ fn what_is_refused_gets_its_place_and_cause() {
         bad.mlir:2:66: brackets nest deeper than the limit of 64
     "#]].assert_eq(&lines.map(refused).concat());
 }
+
+#[test]
+fn any_and_all_are_known_however_they_are_spelled() {
+    use meshloom_ir::{Op, Reducer};
+
+    for (logic, expected) in [("or", Reducer::Max), ("and", Reducer::Min), ("xor", Reducer::Region)]
+    {
+        let text = format!(
+            "func.func @main(%x: tensor<4xi1>, %start: tensor<i1>) -> tensor<i1> {{
+              %r = stablehlo.reduce(%x init: %start) across dimensions = [0]
+                : (tensor<4xi1>, tensor<i1>) -> tensor<i1>
+               reducer(%a: tensor<i1>, %b: tensor<i1>) {{
+                %both = stablehlo.{logic} %a, %b : tensor<i1>
+                %yes = stablehlo.constant dense<true> : tensor<i1>
+                %no = stablehlo.constant dense<false> : tensor<i1>
+                %chosen = stablehlo.select %both, %yes, %no : tensor<i1>, tensor<i1>
+                stablehlo.return %chosen : tensor<i1>
+              }}
+              return %r : tensor<i1>
+            }}"
+        );
+        let graph = read(&text, "test.mlir").unwrap().graph;
+        let wanted = Op::Reduce { dims: vec![0], reducer: expected };
+        assert!(graph.any(&|node| node.op == wanted), "{graph}");
+    }
+}
