@@ -1,10 +1,10 @@
 //! Damages a sound plan in one way at a time.
 
-use meshloom_ir::{Builder, DType, Literal, Type};
+use meshloom_ir::{Builder, DType, Literal, Op, Padding, Reducer, Type, WindowDim};
 
 use super::verify;
 use crate::compile::compile;
-use crate::plan::{Place, Plan};
+use crate::plan::{Kernel, Place, Plan, Task};
 
 /// Three products: `x c` and `x x` into the arena, and then the product of those.
 fn sound_plan() -> Plan {
@@ -71,4 +71,31 @@ fn constants_and_borrowed_arguments_must_not_be_written() {
 fn views_must_suit_their_kernel() {
     check(|plan| plan.tasks[0].reads[1].shape[0] = 3, "is not");
     check(|plan| plan.tasks[0].writes[0].strides[0] = 2, "cannot write");
+}
+
+/// Damages the task called `name` of a plan with a top-k, a running sum and a conversion to `f64`.
+#[track_caller]
+fn check_task(name: &str, damage: impl FnOnce(&mut Task), expected: &str) {
+    let mut b = Builder::new();
+    let x = b.input(Type::new(DType::F32, [4]));
+    let mut outputs = b.node(Op::TopK(2), &[x], Vec::new());
+    let window = vec![WindowDim { padding: Padding::edges(3, 0), ..WindowDim::new(4) }];
+    outputs.push(b.op(Op::ReduceWindow { window, reducer: Reducer::Sum }, &[x]));
+    outputs.push(b.convert(x, DType::F64));
+    let mut plan = compile(&b.finish(outputs).unwrap(), &[]).unwrap();
+    damage(plan.tasks.iter_mut().find(|task| task.name().starts_with(name)).unwrap());
+    let error = verify(&plan).unwrap_err().to_string();
+    assert!(error.contains(expected), "{error}");
+}
+
+#[test]
+fn sorts_scans_and_wide_ops_must_have_their_operands() {
+    check_task("sort", |task| task.reads[0].shape[0] = 3, "mixes shapes");
+    check_task("sort", |task| task.reads[0].dtype = DType::F32, "no word");
+    check_task("sort", |task| task.writes[0].dtype = DType::U16, "changes types");
+    check_task("scan", |task| task.writes[0].shape[0] = 3, "cannot give");
+    let by_region = Kernel::Scan { dim: 0, reverse: false, reducer: Reducer::Region };
+    check_task("scan", |task| task.kernel = by_region, "no kernel combines");
+    check_task("convert", |task| task.reads[0].dtype = DType::F16, "no routine");
+    check_task("convert", |task| task.reads[0].shape[0] = 3, "other types");
 }
