@@ -241,7 +241,9 @@ impl<'a> Worker<'a> {
                 }
             };
             match store.reducer.and_then(|reducer| Some((reducer, totals.next()?))) {
-                Some((reducer, totals)) => totals.add(self.isa, reducer, view, area, value),
+                Some((reducer, totals)) => {
+                    totals.add(self.isa, reducer, view, area, value, register(0))
+                }
                 None => target.store(self.isa, view.dtype, value, register(0)),
             }
         }

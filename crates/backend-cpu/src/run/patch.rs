@@ -97,6 +97,8 @@ impl Patch {
             if self.width == 4
                 && to.strides[1] == 1
                 && self.strides[1] > 0
+                // Without a contiguous dimension, the plain loop below is faster.
+                && self.strides.contains(&1)
                 && self.strides[0].min(to.strides[0]) >= 0
             {
                 let from = Matrix::from_raw(

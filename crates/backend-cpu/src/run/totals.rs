@@ -5,13 +5,16 @@ use std::ops::Range;
 use bytemuck::cast_slice;
 use meshloom_backend::Result;
 use meshloom_ir::{DType, Reducer};
-use meshloom_kernels::{self as kernels, Isa};
+use meshloom_kernels::{self as kernels, Isa, Routine, Words};
 
 use super::Address;
 use super::number::{Number, with_reducer};
 use super::patch::Area;
 use crate::pool::filled;
 use crate::view::View;
+
+/// On fewer values, calling a routine costs more than it saves.
+const SHORTEST_TO_HALVE: usize = 128;
 
 /// A total for each element of the result. Narrow integers wrap only when they are stored, which
 /// gives the same low bits.
@@ -32,7 +35,8 @@ impl PartialTotals {
         })
     }
 
-    /// Takes in the `words` of one tile. `view` is that of the result, for which these were made.
+    /// Takes in the `words` of one tile. `view` is that of the result, for which these were made,
+    /// and `staging` has room for the tile.
     pub(super) fn add(
         &mut self,
         isa: Isa,
@@ -40,21 +44,24 @@ impl PartialTotals {
         view: &View,
         area: Area,
         words: &[u32],
+        staging: &mut [u32],
     ) {
+        let halver = halving_routine(reducer, view.dtype);
+        let mut adder = Adder { isa, reducer, halver, staging };
         match self {
             Self::Floats(totals) => {
                 for_each_run(totals, view, area, words, |totals, step, values| {
-                    add_floats(isa, reducer, totals, step, values);
+                    adder.add_floats(totals, step, values);
                 });
             }
             Self::Signed(totals) => {
                 for_each_run(totals, view, area, words, |totals, step, values| {
-                    add_run::<i32>(reducer, totals, step, values);
+                    adder.add::<i32>(totals, step, values);
                 });
             }
             Self::Unsigned(totals) => {
                 for_each_run(totals, view, area, words, |totals, step, values| {
-                    add_run::<u32>(reducer, totals, step, values);
+                    adder.add::<u32>(totals, step, values);
                 });
             }
         }
@@ -87,7 +94,7 @@ fn for_each_run<T: Number>(
     view: &View,
     area: Area,
     words: &[u32],
-    add: impl Fn(&mut [T::Total], usize, &[T]),
+    mut add: impl FnMut(&mut [T::Total], usize, &[T]),
 ) {
     // Counted from null in elements of one byte, an address is an index.
     let patch = area.of(view, Address(std::ptr::null_mut()), 1);
@@ -98,14 +105,60 @@ fn for_each_run<T: Number>(
     }
 }
 
-fn add_floats(isa: Isa, reducer: Reducer, totals: &mut [f64], step: usize, values: &[f32]) {
-    match (reducer, step) {
-        (Reducer::Sum, 0) => totals[0] += kernels::sum(isa, values),
-        (Reducer::Sum, 1) => kernels::accumulate(isa, &mut totals[..values.len()], values),
-        (Reducer::Max, 0) => {
-            totals[0] = totals[0].combine(reducer, kernels::max(isa, values).into());
+/// The routine that combines two words exactly, where that beats a plain loop.
+fn halving_routine(reducer: Reducer, dtype: DType) -> Option<Routine> {
+    match (reducer, dtype) {
+        (Reducer::Min, _) if dtype.is_float() => Some(Routine::Minimum),
+        _ if dtype.is_float() => None,
+        (Reducer::Max, DType::U32) => Some(Routine::UnsignedMaximum),
+        (Reducer::Min, DType::U32) => Some(Routine::UnsignedMinimum),
+        (Reducer::Max, _) => Some(Routine::SignedMaximum),
+        (Reducer::Min, _) => Some(Routine::SignedMinimum),
+        _ => None,
+    }
+}
+
+/// Does what [`add_run`] does, with the kernels' wide vectors where they apply.
+struct Adder<'a> {
+    isa: Isa,
+    reducer: Reducer,
+    halver: Option<Routine>,
+    staging: &'a mut [u32],
+}
+
+impl Adder<'_> {
+    fn add_floats(&mut self, totals: &mut [f64], step: usize, values: &[f32]) {
+        let isa = self.isa;
+        match (self.reducer, step) {
+            (Reducer::Sum, 0) => totals[0] += kernels::sum(isa, values),
+            (Reducer::Sum, 1) => kernels::accumulate(isa, &mut totals[..values.len()], values),
+            (Reducer::Max, 0) => {
+                totals[0] = totals[0].combine(Reducer::Max, kernels::max(isa, values).into());
+            }
+            _ => self.add(totals, step, values),
         }
-        _ => add_run(reducer, totals, step, values),
+    }
+
+    /// A long run for one total is first shortened, by combining its two halves again and again.
+    fn add<T: Number>(&mut self, totals: &mut [T::Total], step: usize, run: &[T]) {
+        let mut values = run;
+        let mut free = &mut *self.staging;
+        while let Some(routine) = self.halver
+            && step == 0
+            && values.len() >= SHORTEST_TO_HALVE
+        {
+            let half = values.len() / 2;
+            let (pairs, odd_one) = values.split_at(2 * half);
+            if !odd_one.is_empty() {
+                add_run(self.reducer, totals, step, odd_one);
+            }
+            let halves = [&pairs[..half], &pairs[half..]].map(|x| Words::Each(cast_slice(x)));
+            let (shorter, rest) = free.split_at_mut(half);
+            routine.apply(self.isa, &halves, shorter);
+            values = cast_slice(shorter);
+            free = rest;
+        }
+        add_run(self.reducer, totals, step, values);
     }
 }
 

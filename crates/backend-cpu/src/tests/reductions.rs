@@ -68,6 +68,20 @@ fn every_reducer_on_every_type() {
 }
 
 #[test]
+fn the_extreme_of_a_long_row_is_found_at_every_place() {
+    // Of this length, halving leaves an odd element twice.
+    let size = 259;
+    for dtype in [DType::Bool, DType::I8, DType::I32, DType::U32, DType::F32] {
+        for (reducer, other) in [(Reducer::Max, Reducer::Min), (Reducer::Min, Reducer::Max)] {
+            let on_diagonal = |at: usize| if at.is_multiple_of(size + 1) { other } else { reducer };
+            let ty = Type::new(dtype, [size; 2]);
+            let input = Literal::from_fn(ty, |at| on_diagonal(at).identity(dtype));
+            check(&[input], |b, x| vec![b.reduce(reducer, x[0], &[1])]);
+        }
+    }
+}
+
+#[test]
 fn the_greater_zero_is_the_positive_one() {
     let zeros = Literal::new([2, 2], &[0f32, -0.0, -0.0, 0.0]).unwrap();
     for reducer in [Reducer::Max, Reducer::Min] {
