@@ -1,6 +1,8 @@
 //! From a graph to a plan. No machine code is made, so this takes milliseconds.
 
+mod comparator;
 mod conversions;
+mod cumulative;
 mod fuse;
 mod int64;
 mod legalize;
@@ -10,6 +12,7 @@ mod memory;
 mod overlap;
 mod schedule;
 mod tile;
+mod vectorize;
 mod verify;
 mod windows;
 
@@ -32,7 +35,8 @@ pub(crate) fn compile_across(
     aliases: &[(usize, usize)],
     remote: &[Axes],
 ) -> Result<Plan> {
-    let graph = legalize::legalize(graph).map_err(|error| Error::Compile(error.to_string()))?;
+    let graph = legalize::legalize(graph).and_then(vectorize::vectorize);
+    let graph = graph.map_err(|error| Error::Compile(error.to_string()))?;
     let mut draft = lower::lower(&graph, aliases)?;
     loop_order::follow_memory(&mut draft);
     conversions::fold_into_dots(&mut draft);

@@ -3,9 +3,12 @@
 mod attention;
 mod contraction;
 mod convolution;
+mod integers;
 mod movement;
 mod pointwise;
 mod pooling;
+mod sort;
+mod typed;
 
 use meshloom_backend::{Error, Result};
 use meshloom_ir::{Composite, DType, Graph, Literal, Node, Op, Reducer, Scalar, Type, Value};
@@ -13,31 +16,18 @@ use meshloom_ir::{Composite, DType, Graph, Literal, Node, Op, Reducer, Scalar, T
 pub(super) use self::contraction::is_factor;
 pub(crate) use self::convolution::gcd;
 pub(super) use self::pointwise::fits_word;
+use super::cumulative::Cumulative;
 use super::{Draft, Storage, compile};
 use crate::plan::{Kernel, Place, Plan, Task};
 use crate::view::{Slot, View};
 
 pub(super) fn lower(graph: &Graph, aliases: &[(usize, usize)]) -> Result<Draft> {
-    let transposes = sole_transposes(graph);
-    let views = vec![None; graph.value_count()];
-    let mut l = Lowering { draft: Draft::default(), graph, transposes, views, too_large: None };
+    let mut l = Lowering::new(Draft::default(), graph);
     for (index, &input) in graph.inputs().iter().enumerate() {
         l.views[input.index()] = Some(l.placed(graph.ty(input), Some(Place::Block(index))));
     }
     l.draft.arguments = graph.inputs().len();
-    for node in graph.nodes() {
-        let operands: Vec<_> = node.operands.iter().map(|&value| l.view(value)).collect();
-        for (value, result) in node.results.iter().zip(l.node(node, &operands)?) {
-            l.views[value.index()] = Some(result);
-        }
-        if let Some(ty) = l.too_large {
-            let name = node.op.name();
-            return Err(Error::Compile(format!(
-                "`{name}` at {} would work on {ty}, which has more elements than the limit of 2^48",
-                node.origin.source
-            )));
-        }
-    }
+    l.nodes()?;
     for &output in graph.outputs() {
         let slot = l.returned(&l.view(output));
         l.draft.outputs.push(slot);
@@ -73,7 +63,30 @@ fn sole_transposes(graph: &Graph) -> Vec<Option<&[usize]>> {
     orders
 }
 
-impl Lowering<'_> {
+impl<'a> Lowering<'a> {
+    fn new(draft: Draft, graph: &'a Graph) -> Self {
+        let views = vec![None; graph.value_count()];
+        Self { draft, graph, transposes: sole_transposes(graph), views, too_large: None }
+    }
+
+    /// Lowers every node. The inputs must have their views.
+    fn nodes(&mut self) -> Result<()> {
+        for node in self.graph.nodes() {
+            let operands: Vec<_> = node.operands.iter().map(|&value| self.view(value)).collect();
+            for (value, result) in node.results.iter().zip(self.node(node, &operands)?) {
+                self.views[value.index()] = Some(result);
+            }
+            if let Some(ty) = &self.too_large {
+                let name = node.op.name();
+                return Err(Error::Compile(format!(
+                    "`{name}` at {} would work on {ty}, which has more elements than the limit of 2^48",
+                    node.origin.source
+                )));
+            }
+        }
+        Ok(())
+    }
+
     fn view(&self, value: Value) -> View {
         self.views[value.index()].clone().expect("a value is defined before it is read")
     }
@@ -91,6 +104,8 @@ impl Lowering<'_> {
                 return Err(Error::Compile(format!("`{name}` at {source} has not been lowered")));
             }
             Op::While | Op::Case => return self.control(node, x, &types),
+            &Op::Sort(dim) if let Some(sorted) = self.sort(node, x, dim)? => return Ok(sorted),
+            &Op::TopK(k) => return self.top_k(x, k),
             Op::Collective { axes, kind } => {
                 Kernel::Collective { axes: axes.clone(), kind: kind.clone(), in_background: false }
             }
@@ -125,8 +140,14 @@ impl Lowering<'_> {
         let is_f32 = ty.dtype == DType::F32 && x[0].dtype == DType::F32;
         let is_product = ty.dtype == DType::F32 && is_factor(x[0].dtype);
         match &node.op {
-            op if op.is_elementwise() => self.pointwise(op, x, ty),
+            op if op.is_elementwise() => self.pointwise(op, x, ty).or_else(|| self.wide(op, x, ty)),
             Op::Reduce { dims, reducer } => self.reduce(&x[0], dims, *reducer, ty),
+            Op::ReduceWindow { window, reducer }
+                if *reducer != Reducer::Region
+                    && let Some(cumulative) = Cumulative::of(window, &x[0].shape) =>
+            {
+                self.scan(&x[0], &cumulative, *reducer)
+            }
             Op::ReduceWindow { window, reducer } => self
                 .pool(&x[0], window, *reducer, ty)
                 .or_else(|| self.reduce_window(&x[0], window, *reducer, ty)),
@@ -143,10 +164,8 @@ impl Lowering<'_> {
             }
             Op::Conv { window, .. } if is_product => self.conv(&x[0], &x[1], window, ty),
             Op::DynamicUpdate => Some(self.update(Kernel::DynamicUpdate, x)),
-            Op::Scatter { dims, combine } => {
-                let add = is_f32 && *combine == Some(Reducer::Sum);
-                let kernel = Kernel::Scatter { dims: dims.clone(), add };
-                (add || combine.is_none()).then(|| self.update(kernel, x))
+            Op::Scatter { dims, combine } if *combine != Some(Reducer::Region) => {
+                self.scatter(x, dims, *combine)
             }
             _ => None,
         }
