@@ -43,7 +43,7 @@ pub(crate) fn run(args: &Args, json: bool) -> Result<()> {
         let repo = Repo::open(&args.model)?;
         let end_tokens = repo.config()?.end_of_text()?;
         let tokenizer = repo.tokenizer()?;
-        let model = LanguageModel::from_pretrained(&repo)?;
+        let model = LanguageModel::for_inference(&repo)?;
         let model = model.shard(&mesh, &model.layout(&mesh))?;
 
         let prompt = tokenizer.encode_prompt(&args.prompt)?;

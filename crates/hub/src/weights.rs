@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use meshloom_checkpoint::TensorFile;
+use meshloom_ir::DType;
 use meshloom_mesh::suggest;
 use meshloom_tensor::tree::path_matches;
 use meshloom_tensor::{Tensor, Tree};
@@ -30,6 +31,7 @@ pub struct Weights {
     ignored: Vec<String>,
     transposed: Vec<String>,
     fresh: Vec<String>,
+    keeps_bf16: bool,
 }
 
 #[derive(Clone)]
@@ -118,6 +120,12 @@ impl Weights {
         self
     }
 
+    /// Leaves tensors that are stored in bf16 in that type, whatever the model's is. Layers convert
+    /// such weights as they read them.
+    pub fn keep_bf16(self) -> Self {
+        Self { keeps_bf16: true, ..self }
+    }
+
     /// `model` with the stored values in its own element types. Frozen tensors stay frozen.
     /// Nothing is read yet: each device reads its part when it first needs it.
     #[track_caller]
@@ -149,7 +157,9 @@ impl Weights {
                 misfits.missing.push(stored.name);
                 continue;
             };
-            match entry.read(tensor, &stored, matches_any(&self.transposed, &path)) {
+            let is_bf16 = entry.file.ty(&entry.key).is_ok_and(|ty| ty.dtype == DType::BF16);
+            let dtype = if self.keeps_bf16 && is_bf16 { DType::BF16 } else { tensor.dtype() };
+            match entry.read(tensor, dtype, &stored, matches_any(&self.transposed, &path)) {
                 Ok(tensor) => loaded.push(tensor),
                 Err(problem) => misfits.wrong_types.push(problem),
             }
@@ -174,6 +184,7 @@ impl Weights {
             ignored: Vec::new(),
             transposed: Vec::new(),
             fresh: Vec::new(),
+            keeps_bf16: false,
         }
     }
 
@@ -206,7 +217,13 @@ impl Weights {
 
 impl Entry {
     /// What takes the place of the model's tensor `like`, or why this entry cannot.
-    fn read(&self, like: &Tensor, stored: &Stored, is_transposed: bool) -> Result<Tensor, String> {
+    fn read(
+        &self,
+        like: &Tensor,
+        dtype: DType,
+        stored: &Stored,
+        is_transposed: bool,
+    ) -> Result<Tensor, String> {
         let key = &self.key;
         let mut shape = like.shape().to_vec();
         let mut block: Vec<Range<usize>> = shape.iter().map(|&size| 0..size).collect();
@@ -225,9 +242,9 @@ impl Entry {
             return Err(format!("`{key}` is {ty}, but should be {kind} of shape {shape:?}"));
         }
         let tensor = if is_transposed {
-            self.file.transposed_block(key, &block, like.dtype())
+            self.file.transposed_block(key, &block, dtype)
         } else {
-            self.file.block(key, &block, like.dtype())
+            self.file.block(key, &block, dtype)
         };
         tensor.map_err(|error| error.to_string())
     }

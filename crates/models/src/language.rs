@@ -52,6 +52,13 @@ impl LanguageModel {
         Self::new(&repo.config()?, &mut Rng::new(0))?.with_weights(repo)
     }
 
+    /// Like [`from_pretrained`](Self::from_pretrained), but weights that are stored in bf16 stay so.
+    /// The model gives the same results in half the memory.
+    pub fn for_inference(repo: &Repo) -> Result<Self> {
+        let model = Self::new(&repo.config()?, &mut Rng::new(0))?;
+        stored::weights(repo)?.keep_bf16().load_with(&model, |path| model.stored(path))
+    }
+
     /// This model with the weights in `repo`.
     pub fn with_weights(&self, repo: &Repo) -> Result<Self> {
         stored::weights(repo)?.load_with(self, |path| self.stored(path))

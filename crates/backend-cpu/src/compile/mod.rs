@@ -11,6 +11,8 @@ mod lower;
 mod memory;
 mod overlap;
 mod schedule;
+#[cfg(test)]
+mod tests;
 mod tile;
 mod vectorize;
 mod verify;
@@ -134,57 +136,5 @@ impl Draft {
     fn reorder(&mut self, order: impl IntoIterator<Item = usize>) {
         let mut tasks: Vec<_> = self.tasks.drain(..).map(Some).collect();
         self.tasks = order.into_iter().filter_map(|index| tasks[index].take()).collect();
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use meshloom_ir::{BinaryOp, Builder, DType, Type};
-
-    use super::*;
-
-    const WEIGHT_BYTES: usize = 64 * 64 * 4;
-
-    /// The backward pass of twelve layers, and after it all the updates and the gradients' norms.
-    fn step(norm_of_a_slice: bool) -> Plan {
-        let mut b = Builder::new();
-        let weights = b.inputs(vec![Type::new(DType::F32, [64, 64]); 12]);
-        let mut x = b.input(Type::new(DType::F32, [8, 64]));
-        let start = b.input(Type::scalar(DType::I32));
-        let mut gradients = Vec::new();
-        for &weight in &weights {
-            gradients.push(b.dot(x, x, &[], &[(0, 0)]));
-            x = b.dot(x, weight, &[], &[(1, 1)]);
-        }
-        let mut updated = Vec::new();
-        let mut norms = vec![x];
-        for (&weight, gradient) in weights.iter().zip(gradients) {
-            let square = b.mul(gradient, gradient);
-            let share = if norm_of_a_slice {
-                b.dynamic_slice(square, &[start; 2], &[32, 64])
-            } else {
-                square
-            };
-            norms.push(b.sum(share, &[0, 1]));
-            let step = b.binary(BinaryOp::Div, gradient, square);
-            updated.push(b.sub(weight, step));
-        }
-        let aliases: Vec<_> = (0..weights.len()).map(|index| (index, index)).collect();
-        compile(&b.finish([updated, norms].concat()).unwrap(), &aliases).unwrap()
-    }
-
-    #[test]
-    fn weights_are_updated_in_place_and_gradients_do_not_pile_up() {
-        for plan in [step(false), step(true)] {
-            assert!(plan.outputs[..12].iter().map(|output| output.block).eq(0..12));
-            assert!(plan.arena_bytes < 4 * WEIGHT_BYTES, "{} bytes", plan.arena_bytes);
-        }
-    }
-
-    #[test]
-    fn an_update_and_its_norm_are_the_epilogue_of_the_gradient() {
-        let plan = step(false);
-        assert_eq!(plan.tasks.iter().filter(|task| task.has_epilogue()).count(), 12);
-        assert_eq!(plan.tasks.len(), 3 * 12);
     }
 }

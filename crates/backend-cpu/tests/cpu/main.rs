@@ -33,6 +33,28 @@ fn random_graphs_survive_fusion_and_memory_planning() {
 }
 
 #[test]
+fn collectives_of_small_and_large_pieces_in_small_and_large_groups() {
+    let cpu = Cpu::with_cores(2);
+    for (devices, width) in [(48, 3), (3, 1), (3, 700)] {
+        let mut b = Builder::new();
+        let x = b.input(Type::new(DType::F32, [2, devices, width]));
+        let kinds = [
+            Collective::AllReduce(Reducer::Sum),
+            Collective::AllReduce(Reducer::Max),
+            Collective::ReduceScatter(1),
+            Collective::AllToAll { split: 1, concat: 2 },
+        ];
+        let collective = |kind| Op::Collective { axes: Axis::new(1, devices).into(), kind };
+        let mut outputs: Vec<_> = kinds.map(|kind| b.op(collective(kind), &[x])).into();
+        for dim in 0..3 {
+            outputs.push(b.op(collective(Collective::AllGather(dim)), &[outputs[2]]));
+        }
+        let program = Program::new(b.finish(outputs).unwrap(), cpu.devices(devices).unwrap());
+        conformance::compare(&cpu, &program, 1).unwrap();
+    }
+}
+
+#[test]
 fn a_device_that_skips_a_collective_is_an_error_and_not_a_hang() {
     let axes = Axis::new(1, 2).into();
     let ty = Type::new(DType::F32, [4]);

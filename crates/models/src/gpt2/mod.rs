@@ -57,7 +57,9 @@ struct Mlp {
 impl Gpt2 {
     /// The last hidden states, `[batch, tokens, width]`, of `ids`, `[batch, tokens]`.
     pub fn hidden(&self, ids: &Tensor, pass: &mut Pass) -> Tensor {
-        let x = self.wte.forward(ids) + self.wpe.forward(&pass.positions(ids.dim(1)));
+        let rows = [self.wte.forward(ids), self.wpe.forward(&pass.positions(ids.dim(1)))];
+        let [tokens, places] = rows.map(|rows| rows.cast(rows.dtype().accumulator()));
+        let x = tokens + places;
         let mut x = pass.dropout(x.cast(pass.dtype()), self.dropout);
         for block in &self.h {
             x = block.forward(&x, pass);

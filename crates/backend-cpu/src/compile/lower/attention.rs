@@ -18,7 +18,7 @@ impl Lowering<'_> {
         let mut reads = Vec::new();
         for (index, view) in x.iter().enumerate() {
             let view =
-                if Some(index) == bias { self.converted(view, DType::F32) } else { view.clone() };
+                if Some(index) == bias { self.as_float(view, DType::F32) } else { view.clone() };
             // It reads floats as matrices, and its bounds and seeds as slices.
             let is_matrices = view.dtype.is_float() && view.rank() >= 4 && view.has_dense_rows();
             reads.push(if is_matrices { self.stored(&view) } else { self.dense(&view) });
@@ -26,6 +26,6 @@ impl Lowering<'_> {
         let writes: Vec<_> =
             types.iter().map(|ty| self.fresh(&ty.with_dtype(DType::F32))).collect();
         self.push(kernel, reads, writes.clone());
-        writes.iter().zip(types).map(|(wide, ty)| self.converted(wide, ty.dtype)).collect()
+        writes.iter().zip(types).map(|(wide, ty)| self.as_float(wide, ty.dtype)).collect()
     }
 }

@@ -137,7 +137,6 @@ impl<'a> Lowering<'a> {
 
     /// The ops with one result that become loops, products or updates in place.
     fn arithmetic(&mut self, node: &Node, x: &[View], ty: &Type) -> Option<View> {
-        let is_f32 = ty.dtype == DType::F32 && x[0].dtype == DType::F32;
         let is_product = ty.dtype == DType::F32 && is_factor(x[0].dtype);
         match &node.op {
             op if op.is_elementwise() => self.pointwise(op, x, ty).or_else(|| self.wide(op, x, ty)),

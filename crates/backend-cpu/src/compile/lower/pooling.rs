@@ -37,7 +37,7 @@ impl Lowering<'_> {
         let out = self.fresh_for(&ty.with_dtype(DType::F32), Some(&order));
         let window = order[..order.len() - 1].iter().map(|&dim| window[dim]).collect();
         self.push(Kernel::Window { window, work }, vec![x], vec![out.permuted(&order)]);
-        Some(self.converted(&out, ty.dtype))
+        Some(self.as_float(&out, ty.dtype))
     }
 
     pub(super) fn select_and_scatter(
@@ -67,7 +67,7 @@ impl Lowering<'_> {
         let out = self.fresh_for(&x.ty().with_dtype(DType::F32), Some(&order));
         let kernel = Kernel::Window { window, work: WindowWork::SelectAndScatter(select) };
         self.push(kernel, reads, vec![arranged(&out)]);
-        Some(self.converted(&out, source.dtype))
+        Some(self.as_float(&out, source.dtype))
     }
 
     /// A convolution of many groups with one result each. As products, those would have one column.
@@ -99,12 +99,12 @@ impl Lowering<'_> {
     }
 
     fn dense_f32(&mut self, view: &View) -> View {
-        let wide = self.converted(view, DType::F32);
+        let wide = self.as_float(view, DType::F32);
         self.dense(&wide)
     }
 
     /// A tensor of floats in another type that loops can hold.
-    pub(super) fn converted(&mut self, view: &View, dtype: DType) -> View {
+    pub(super) fn as_float(&mut self, view: &View, dtype: DType) -> View {
         if view.dtype == dtype {
             return view.clone();
         }
