@@ -1,156 +1,111 @@
-//! Starts Meshloom and its peers on the same work.
+//! Builds or installs each program when it is first needed, and makes its command.
 
+use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use super::{Args, Layout, Peer, STACKED, median, name};
+use super::peers::{Peer, Script};
+use super::statistics::median;
+use super::turns::Program;
+use super::{Args, Layout};
 use crate::shell::{self, cargo};
-
-/// What one training run measured.
-pub(super) struct Run {
-    pub step_seconds: f64,
-    pub first_step_seconds: f64,
-    /// The peers do not tell this apart from their first step.
-    pub compile_seconds: Option<f64>,
-    pub peak_rss_mb: f64,
-    pub losses: Vec<f64>,
-}
 
 pub(super) struct Runner<'a> {
     pub(super) args: &'a Args,
     pub(super) target: PathBuf,
-    python: PathBuf,
+    meshloom: OnceCell<PathBuf>,
+    probe: OnceCell<PathBuf>,
+    peers_python: OnceCell<PathBuf>,
+    package_python: OnceCell<PathBuf>,
 }
 
 impl<'a> Runner<'a> {
-    /// Builds Meshloom, and installs the peers if they are wanted and no Python was named.
-    pub(super) fn set_up(args: &'a Args) -> Result<Self> {
-        shell::run(&mut cargo("build --release --package meshloom-cli"))?;
-        let target = shell::target_folder()?;
-        let python = args.python.clone().unwrap_or_else(|| target.join("peers/bin/python"));
-        if !args.peers.is_empty() && args.python.is_none() {
-            if !python.exists() {
-                shell::run(Command::new("python3").args(["-m", "venv"]).arg(target.join("peers")))?;
-            }
-            shell::run(
-                Command::new(&python)
-                    .args("-m pip install --quiet -r xtask/peers/requirements.txt".split(' ')),
-            )?;
-        }
-        Ok(Self { args, target, python })
-    }
-
-    /// Runs a peer, or Meshloom for none. There is no result if the peer lacks the layout.
-    pub(super) fn run(
-        &self,
-        model: &str,
-        layout: Layout,
-        peer: Option<Peer>,
-    ) -> Result<Option<Run>> {
-        let command = match peer {
-            Some(peer) => self.peer(peer, model, layout),
-            None => Some(self.meshloom(model, layout)),
-        };
-        command.map(|command| self.measure(command, model)).transpose()
-    }
-
-    fn measure(&self, mut command: Command, model: &str) -> Result<Run> {
-        let Args { steps, batch, seq, .. } = *self.args;
-        let work = match model {
-            STACKED => format!("--steps {} --batch 64 --seq 2 --lr 0.1", steps.unwrap_or(30)),
-            _ => format!("--steps {} --batch {batch} --seq {seq} --lr 1e-4", steps.unwrap_or(6)),
-        };
-        let output = shell::output(command.args(["--model", model]).args(work.split(' ')));
-        // Each run of `torch.compile` must do all of its compiling.
-        let _ = std::fs::remove_dir_all(self.inductor_cache());
-        parse(&output?).with_context(|| format!("{command:?} printed no result"))
-    }
-
-    fn meshloom(&self, model: &str, layout: Layout) -> Command {
-        let mesh = match layout {
-            Layout::Single => "data=1".into(),
-            Layout::Stage => {
-                format!("stage=2 --schedule zero-bubble --microbatches {}", self.args.batch.min(4))
-            }
-            axis => format!("{}=2", name(axis)),
-        };
-        let work = match model {
-            STACKED => "--optimizer sgd --weight-decay 0",
-            _ => {
-                "--optimizer adamw --weight-decay 0.01 --data synthetic --order sequential --dropout 0"
-            }
-        };
-        self.command(&format!("train --json --clip 0 --lr-schedule constant {work} --mesh {mesh}"))
-    }
-
-    /// The same work as [`run`](Self::run) gives the command, through the PyTorch package in `python`.
-    pub(super) fn run_package(&self, python: &Path, model: &str, layout: Layout) -> Result<Run> {
-        let mut command = Command::new(python);
-        command.arg("xtask/peers/package_train.py").args(["--layout", &name(layout)]);
-        self.measure(command, model)
+    pub(super) fn new(args: &'a Args) -> Result<Self> {
+        let cell = |path: &Option<PathBuf>| path.clone().map_or_else(OnceCell::new, OnceCell::from);
+        Ok(Self {
+            args,
+            target: shell::target_folder()?,
+            meshloom: cell(&args.meshloom),
+            probe: OnceCell::new(),
+            peers_python: cell(&args.python),
+            package_python: cell(&args.package_python),
+        })
     }
 
     /// `meshloom` with the words of `arguments`.
-    pub(super) fn command(&self, arguments: &str) -> Command {
-        let mut command = Command::new(self.target.join("release/meshloom"));
+    pub(super) fn command(&self, arguments: &str) -> Result<Command> {
+        let path = once(&self.meshloom, || {
+            shell::run(&mut cargo("build --release --package meshloom-cli"))?;
+            Ok(self.target.join("release/meshloom"))
+        })?;
+        let mut command = Command::new(path);
         command.args(arguments.split_whitespace());
-        command
+        Ok(command)
     }
 
-    /// The median step of `train` with each list of flags. They take turns, in every round.
+    /// `xtask/probe` with the words of `arguments`.
+    pub(super) fn probe(&self, name: &str, arguments: &str) -> Result<Program> {
+        let path = once(&self.probe, || {
+            // With the command among the packages, the crates get the features that it was built
+            // with, and are not built again.
+            let packages = "--package meshloom-cli --package xtask --features xtask/probe";
+            shell::run(&mut cargo(&format!("build --release {packages} --example probe")))?;
+            Ok(self.target.join("release/examples/probe"))
+        })?;
+        let mut command = Command::new(path);
+        command.args(arguments.split_whitespace());
+        Ok(Program { name: name.into(), command })
+    }
+
+    /// The Python that has the peers.
+    pub(super) fn python(&self) -> Result<&Path> {
+        once(&self.peers_python, || {
+            let folder = self.target.join("peers");
+            let python = folder.join("bin/python");
+            if !python.exists() {
+                shell::run(Command::new("python3").args(["-m", "venv"]).arg(folder))?;
+            }
+            let install = "-m pip install --quiet -r xtask/peers/requirements.txt";
+            shell::run(Command::new(&python).args(install.split(' ')))?;
+            Ok(python)
+        })
+    }
+
+    /// The Python that has Meshloom's PyTorch package.
+    pub(super) fn package_python(&self) -> Result<&Path> {
+        once(&self.package_python, || crate::python::install(false))
+    }
+
+    /// Those of `peers` that can do the work, each with the flags `work`.
+    pub(super) fn peers(
+        &self,
+        peers: &[Peer],
+        script: Script,
+        layout: Layout,
+        work: &[String],
+    ) -> Result<Vec<Program>> {
+        let mut programs = Vec::new();
+        for peer in peers.iter().filter(|peer| peer.can_run(script, layout)) {
+            let mut program = peer.program(self.python()?, script, layout)?;
+            program.command.args(work);
+            programs.push(program);
+        }
+        Ok(programs)
+    }
+
+    /// The median step of `train` with each list of flags. Whole runs take turns, in every round.
     pub(super) fn step_seconds<const N: usize>(&self, flags: &[String; N]) -> Result<[f64; N]> {
         let mut times = [const { Vec::new() }; N];
-        for _ in 0..self.args.rounds {
+        for _ in 0..self.args.rounds_of_whole_runs() {
             for (flags, times) in flags.iter().zip(&mut times) {
-                let mut train = self.command(&format!("train --json {flags}"));
+                let mut train = self.command(&format!("train --json {flags}"))?;
                 times.push(figure(&mut train, "step_seconds")?);
             }
         }
         Ok(times.map(median))
-    }
-
-    pub(super) fn python(&self) -> Command {
-        Command::new(&self.python)
-    }
-
-    fn peer(&self, peer: Peer, model: &str, layout: Layout) -> Option<Command> {
-        let mut command = self.python();
-        // Both peers map large buffers afresh at every step, which huge pages make cheaper.
-        let tunables =
-            std::env::var_os("GLIBC_TUNABLES").unwrap_or_else(|| "glibc.malloc.hugetlb=1".into());
-        command
-            .env("GLIBC_TUNABLES", tunables)
-            .env("TORCHINDUCTOR_CACHE_DIR", self.inductor_cache());
-        match (peer, layout) {
-            (Peer::Jax, Layout::Stage) => return None,
-            (Peer::Jax, _) | (_, Layout::Single) => {}
-            (Peer::TorchCompile, _) => return None,
-            (Peer::Torch, _) => {
-                command.args("-m torch.distributed.run --nnodes 1 --nproc-per-node 2 --master-addr 127.0.0.1".split(' '));
-                command.envs([("GLOO_SOCKET_IFNAME", "lo"), ("OMP_NUM_THREADS", "1")]);
-            }
-        }
-        let library = if peer == Peer::Jax { "jax" } else { "torch" };
-        let job = if model == STACKED { "linear" } else { "train" };
-        let layout = match layout {
-            Layout::Single => "single",
-            Layout::Data => "dp",
-            Layout::Fsdp => "fsdp",
-            Layout::Tensor => "tp",
-            Layout::Stage => "pp",
-        };
-        command.arg(format!("xtask/peers/{library}_{job}.py")).args(["--layout", layout]);
-        if peer == Peer::TorchCompile {
-            command.arg("--compile");
-        }
-        Some(command)
-    }
-
-    fn inductor_cache(&self) -> PathBuf {
-        self.target.join("inductor-cache")
     }
 }
 
@@ -161,24 +116,15 @@ pub(super) fn figure(command: &mut Command, key: &str) -> Result<f64> {
     summary[key].as_f64().with_context(|| format!("the command printed no `{key}`"))
 }
 
-/// Meshloom prints a line for each step and then a summary. The peers print only a summary.
-fn parse(output: &str) -> Option<Run> {
-    let lines: Vec<Value> =
-        output.lines().filter_map(|line| serde_json::from_str(line).ok()).collect();
-    let summary = lines.last()?;
-    let losses: Option<_> = match summary["losses"].as_array() {
-        Some(losses) => losses.iter().map(Value::as_f64).collect(),
-        None => lines
-            .iter()
-            .filter(|line| line.get("step").is_some())
-            .map(|line| line["loss"].as_f64())
-            .collect(),
-    };
-    Some(Run {
-        step_seconds: summary["step_seconds"].as_f64()?,
-        first_step_seconds: summary["first_step_seconds"].as_f64()?,
-        compile_seconds: summary["compile_seconds"].as_f64(),
-        peak_rss_mb: summary["peak_rss_mb"].as_f64()?,
-        losses: losses.filter(|losses: &Vec<_>| !losses.is_empty())?,
-    })
+/// `--model` with its value, which may have spaces, and then the words of `flags`.
+pub(super) fn model_flags(model: &str, flags: &str) -> Vec<String> {
+    ["--model", model].into_iter().chain(flags.split_whitespace()).map(String::from).collect()
+}
+
+fn once(cell: &OnceCell<PathBuf>, make: impl FnOnce() -> Result<PathBuf>) -> Result<&Path> {
+    if let Some(path) = cell.get() {
+        return Ok(path);
+    }
+    let path = make()?;
+    Ok(cell.get_or_init(|| path))
 }

@@ -5,8 +5,8 @@ use std::path::Path;
 use anyhow::Result;
 use serde_json::json;
 
-use super::STACKED;
-use super::runners::{Runner, figure};
+use crate::bench::STACKED;
+use crate::bench::runners::{Runner, figure};
 
 /// What differs between the sizes of Llama 3, but for the number of layers.
 #[derive(Clone, Copy)]
@@ -25,7 +25,7 @@ pub(super) fn run(runner: &Runner<'_>) -> Result<()> {
         let folder = runner.target.join("llama-config");
         write_config(&folder, sizes, layers)?;
         let mut command =
-            runner.command(&format!("plan --json --dtype bf16 --seq 4096 {flags} --model"));
+            runner.command(&format!("plan --json --dtype bf16 --seq 4096 {flags} --model"))?;
         figure(command.arg(folder), "planning_seconds")
     };
     println!("| Layers | Devices | Planning with marks |\n|---|---|---|");
@@ -54,7 +54,7 @@ pub(super) fn run(runner: &Runner<'_>) -> Result<()> {
         let measured =
             runner.step_seconds(&layouts.map(|layout| format!("{} {steps}", flags(layout))))?;
         for (layout, measured) in layouts.into_iter().zip(measured) {
-            let mut plan = runner.command(&format!("plan --json {}", flags(layout)));
+            let mut plan = runner.command(&format!("plan --json {}", flags(layout)))?;
             let estimated = figure(&mut plan, "estimated_step_seconds")?;
             println!("| {model} | `{layout}` | {estimated:.4} s | {measured:.4} s |");
         }
