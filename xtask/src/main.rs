@@ -20,7 +20,7 @@ use clap::Parser;
 enum Task {
     Test(test::Args),
     Python(python::Args),
-    Bench(bench::Args),
+    Bench(Box<bench::Args>),
     Memcheck(memcheck::Args),
     Plugins(plugins::Args),
     Hardware(hardware::Args),

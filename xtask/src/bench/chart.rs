@@ -15,7 +15,7 @@ const BARS_LEFT: f64 = 290.0;
 const BARS_WIDTH: f64 = 350.0;
 
 /// A longer label would not fit left of the bars.
-const LABEL_CHARACTERS: usize = 42;
+const LABEL_CHARACTERS: usize = 40;
 /// The axis ends here at the latest, so that one outlier does not flatten all other bars.
 const LONGEST_AXIS: f64 = 2.5;
 /// The distance between the axis's labels.

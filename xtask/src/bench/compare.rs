@@ -82,6 +82,10 @@ impl<'a> Recorder<'a> {
         let mut references = Vec::new();
         for batch in batches {
             let Runs { ours, theirs } = self.run_rounds(&mut case.ours, batch, case.steps)?;
+            if matches!(case.losses, Losses::Agree(_)) {
+                self.check_losses(&case.subject, case.losses, &ours[0], &ours)
+                    .with_context(|| case.ours.name.clone())?;
+            }
             for (program, runs) in batch.iter().zip(&theirs) {
                 let name = &program.name;
                 let reference = Reference::new(name, figures(runs), &turns(&ours), &turns(runs));
@@ -89,10 +93,6 @@ impl<'a> Recorder<'a> {
                 references.push(reference);
                 self.check_losses(&case.subject, case.losses, &ours[0], runs)
                     .with_context(|| name.clone())?;
-            }
-            if matches!(case.losses, Losses::Agree(_)) {
-                self.check_losses(&case.subject, case.losses, &ours[0], &ours)
-                    .with_context(|| case.ours.name.clone())?;
             }
             all_our_runs.extend(ours);
         }
