@@ -14,7 +14,7 @@ from torch import Tensor
 import workload
 from torch_model import Model
 
-type Batch = dict[str, Tensor]
+Batch = dict[str, Tensor]  # No `type` statement, as the package also runs before Python 3.12.
 
 MODEL_CLASSES = {
     "bert": "AutoModelForMaskedLM",
