@@ -10,6 +10,7 @@ use meshloom_mesh::Axes;
 
 use super::barrier::{Buffers, Meeting};
 use super::reduce::{Reduction, Rows};
+use super::shard::Shard;
 use super::strided::Walk;
 use super::{Address, DeviceThreads, Frame, Machine, nth_part, remote};
 use crate::plan::Task;
@@ -59,10 +60,11 @@ impl Machine<'_> {
 
 /// Whether what one member takes from another is too little to be worth a copy of its own.
 fn has_small_pieces(task: &Task, kind: &Collective, members: usize) -> bool {
-    let bytes: usize = task.reads.iter().map(View::bytes).sum();
+    let bytes = |views: &[View]| views.iter().map(View::bytes).sum::<usize>();
     match kind {
-        Collective::AllGather(_) => bytes < SMALL_PIECE,
-        Collective::AllReduce(_) | Collective::ReduceScatter(_) => bytes / members < SMALL_PIECE,
+        Collective::AllGather(_) => bytes(&task.reads) < SMALL_PIECE,
+        Collective::ReduceScatter(_) => bytes(&task.writes) < SMALL_PIECE,
+        Collective::AllReduce(_) => bytes(&task.reads) / members < SMALL_PIECE,
         // These have no whole tensor that all members share.
         Collective::AllToAll { .. } | Collective::Permute(_) => false,
     }
@@ -77,16 +79,12 @@ fn transfer_for_all(
 ) -> Result<()> {
     let operand = &task.reads[0];
     let result = &task.writes[0];
-    let count = members.len();
-    let width = operand.dtype.bytes();
     match *kind {
         Collective::AllReduce(reducer) => all_reduce(threads, task, reducer, members, 0, 1)?,
         Collective::AllGather(dim) => {
             let gathered = members[0].writes[0];
-            let walk = Walk::new(&whole(operand), &part(result, dim, 0, count));
             for (index, member) in members.iter().enumerate() {
-                let offset = part(result, dim, index, count).offset;
-                walk.copy(member.reads[0], gathered.step(offset, width));
+                Shard::new(operand, result, dim, index).copy_to_whole(member.reads[0], gathered);
             }
             let walk = Walk::new(&whole(result), &whole(result));
             for member in &members[1..] {
@@ -102,10 +100,10 @@ fn transfer_for_all(
             let reducer = Reducer::Sum;
             Reduction { dtype: operand.dtype, reducer, sources: &sources, targets: &[sums], rows }
                 .run(threads)?;
-            let walk = Walk::new(&part(operand, dim, 0, count), &whole(result));
             for (index, member) in members.iter().enumerate() {
-                let offset = part(operand, dim, index, count).offset;
-                walk.copy(sums.step(offset, width), member.writes[0]);
+                let shard = Shard::new(result, operand, dim, index);
+                shard.clear_padding(member.writes[0]);
+                shard.copy_from_whole(sums, member.writes[0]);
             }
         }
         Collective::AllToAll { .. } | Collective::Permute(_) => {
@@ -148,12 +146,11 @@ fn transfer(
         Collective::AllReduce(reducer) => {
             all_reduce(threads, task, reducer, members, index, count)?
         }
-        Collective::ReduceScatter(dim) => {
-            scatter_sum(threads, task, dim, members, index, count, target)?
-        }
+        Collective::ReduceScatter(dim) => scatter_sum(threads, task, dim, members, index, target)?,
         Collective::AllGather(dim) => threads.share(count, operand.elements(), |_, peers| {
             for peer in peers {
-                copy(peer, &whole(operand), &part(result, dim, peer, count));
+                Shard::new(operand, result, dim, peer)
+                    .copy_to_whole(members[peer].reads[0], target);
             }
         }),
         Collective::AllToAll { split, concat } => {
@@ -201,20 +198,20 @@ fn all_reduce(
     Ok(())
 }
 
-/// Sums part `index` of `count`, along `dim`, of the operands of `members` into `target`.
+/// Sums shard `index`, along `dim`, of the operands of `members` into `target`.
 pub(super) fn scatter_sum(
     threads: &mut DeviceThreads<'_>,
     task: &Task,
     dim: usize,
     members: &[Buffers],
     index: usize,
-    count: usize,
     target: Address,
 ) -> Result<()> {
     let result = &task.writes[0];
-    let rows = Rows::of_part(&result.shape, dim, count);
-    let first =
-        |member: &Buffers| member.reads[0].step((index * rows.len) as isize, result.dtype.bytes());
+    let shard = Shard::new(result, &task.reads[0], dim, index);
+    shard.clear_padding(target);
+    let rows = shard.rows();
+    let first = |member: &Buffers| shard.start_in_whole(member.reads[0]);
     let sources: Vec<_> = members.iter().map(first).collect();
     Reduction {
         dtype: result.dtype,

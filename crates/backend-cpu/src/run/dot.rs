@@ -83,15 +83,18 @@ pub(super) fn run(
     };
 
     let cost = |products: usize| products.saturating_mul(depth).div_ceil(PRODUCTS_PER_ELEMENT);
+    // However few the rows, each element of `b` must be fetched.
+    let costly_rows = m.max(PRODUCTS_PER_ELEMENT / 2);
     let units = |units: Range<usize>, size: usize| units.start * UNIT..size.min(units.end * UNIT);
     if batch.is_multiple_of(threads.count) || batch >= 4 * threads.count {
-        threads.share(batch, cost(m * n), |part, items| multiply(part, items, 0..m, 0..n));
+        threads
+            .share(batch, cost(costly_rows * n), |part, items| multiply(part, items, 0..m, 0..n));
     } else if m > 2 * n {
         threads.share(m.div_ceil(UNIT), cost(batch * UNIT * n), |part, share| {
             multiply(part, 0..batch, units(share, m), 0..n)
         });
     } else {
-        threads.share(n.div_ceil(UNIT), cost(batch * UNIT * m), |part, share| {
+        threads.share(n.div_ceil(UNIT), cost(batch * UNIT * costly_rows), |part, share| {
             multiply(part, 0..batch, 0..m, units(share, n))
         });
     }

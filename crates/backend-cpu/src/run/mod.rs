@@ -20,6 +20,7 @@ mod reduce;
 mod remote;
 mod rows;
 mod scan;
+mod shard;
 mod sort;
 mod strided;
 mod totals;

@@ -21,24 +21,19 @@ pub(super) struct Reduction<'a> {
     pub rows: Rows,
 }
 
-/// The elements of a reduction. In the targets, the rows follow each other.
+/// The elements of a reduction.
 #[derive(Clone, Copy)]
 pub(super) struct Rows {
     pub count: usize,
     pub len: usize,
-    /// The distance between rows in the sources.
+    /// The distance between rows in the sources, and in the targets.
     pub stride: usize,
+    pub target_stride: usize,
 }
 
 impl Rows {
     pub(super) fn one(len: usize) -> Self {
-        Self { count: 1, len, stride: len }
-    }
-
-    /// One of `members` parts of a tensor that is cut along `dim`. The part has the shape `part`.
-    pub(super) fn of_part(part: &[usize], dim: usize, members: usize) -> Self {
-        let len = part[dim..].iter().product();
-        Self { count: part[..dim].iter().product(), len, stride: len * members }
+        Self { count: 1, len, stride: len, target_stride: len }
     }
 }
 
@@ -83,7 +78,7 @@ impl Reduction<'_> {
             std::mem::swap(&mut total, &mut next);
         }
         for target in self.targets {
-            let first = target.step((row * self.rows.len + start) as isize, width);
+            let first = target.step((row * self.rows.target_stride + start) as isize, width);
             // SAFETY: likewise for each result.
             unsafe { first.cast::<u8>().copy_from_nonoverlapping(total.as_ptr(), bytes) };
         }

@@ -10,6 +10,7 @@ use meshloom_ir::{Collective, Reducer};
 use super::barrier::Buffers;
 use super::collective::{part, scatter_sum, whole};
 use super::reduce::{Reduction, Rows};
+use super::shard::Shard;
 use super::strided::Walk;
 use super::{Address, DeviceThreads};
 use crate::network::RemoteGroup;
@@ -30,9 +31,9 @@ pub(super) fn transfer(
     match *kind {
         Collective::AllReduce(reducer) => all_reduce(threads, task, reducer, group, locals)?,
         Collective::ReduceScatter(dim) => {
-            let mut data = vec![0; operand.bytes()];
+            let mut data = vec![0; count * result.bytes()];
             for (member, sum) in group.all_members().zip(data.chunks_mut(result.bytes())) {
-                scatter_sum(threads, task, dim, locals, member, count, Address(sum.as_mut_ptr()))?;
+                scatter_sum(threads, task, dim, locals, member, Address(sum.as_mut_ptr()))?;
             }
             let sums = group.processes.reduce_scatter(
                 data,
@@ -51,9 +52,9 @@ pub(super) fn transfer(
             }
             let all = group.processes.all_gather(data, &group.sizes(operand.bytes()))?;
             for local in locals {
-                let mut rest = &all[..];
-                for member in group.all_members() {
-                    unpack(&mut rest, &part(result, dim, member, count), local.writes[0]);
+                for (member, shard) in group.all_members().zip(all.chunks(operand.bytes())) {
+                    let shard = Address(shard.as_ptr().cast_mut());
+                    Shard::new(operand, result, dim, member).copy_to_whole(shard, local.writes[0]);
                 }
             }
         }

@@ -49,6 +49,13 @@ fn collectives_of_small_and_large_pieces_in_small_and_large_groups() {
         for dim in 0..3 {
             outputs.push(b.op(collective(Collective::AllGather(dim)), &[outputs[2]]));
         }
+        // As in an uneven split, one shard is half padding, and the last is nothing else.
+        let rows = 2 * devices - 3;
+        let uneven = b.input(Type::new(DType::F32, [2, rows, width]));
+        let padded = b.pad_dim(uneven, 1, meshloom_ir::Padding::edges(0, 3), 0);
+        let shard = b.op(collective(Collective::ReduceScatter(1)), &[padded]);
+        let gathered = b.op(collective(Collective::AllGather(1)), &[shard]);
+        outputs.extend([shard, b.narrow(gathered, 1, 0, rows)]);
         let program = Program::new(b.finish(outputs).unwrap(), cpu.devices(devices).unwrap());
         conformance::compare(&cpu, &program, 1).unwrap();
     }

@@ -9,6 +9,12 @@ use crate::{Addend, Gemm, Isa, Matrix, MatrixMut};
 impl FusedAttention<'_> {
     /// Computes each head's output.
     pub fn forward(&self, isa: Isa, heads: &mut dyn Iterator<Item = ForwardHead<'_>>) {
+        if self.ends.len() == 1 {
+            for head in heads {
+                self.forward_one_query(isa, head);
+            }
+            return;
+        }
         let seen = self.seen_by(0..self.ends.len());
         let key_size = self.keys.cols;
         let value_size = self.values.cols;

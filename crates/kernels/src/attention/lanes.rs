@@ -174,7 +174,7 @@ pub(super) fn drop_out(
 }
 
 #[inline(always)]
-fn murmur_finalizer(word: u32) -> u32 {
+pub(super) fn murmur_finalizer(word: u32) -> u32 {
     let word = (word ^ word >> 16).wrapping_mul(0x85EB_CA6B);
     let word = (word ^ word >> 13).wrapping_mul(0xC2B2_AE35);
     word ^ word >> 16

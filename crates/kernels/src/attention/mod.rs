@@ -8,6 +8,7 @@ mod backward;
 mod block;
 mod forward;
 mod lanes;
+mod one_query;
 mod prefix;
 
 #[expect(deprecated)]

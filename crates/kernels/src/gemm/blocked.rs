@@ -297,6 +297,7 @@ impl<A: Arithmetic, const ROWS: usize> Product<'_, A, ROWS> {
                 rows: rows.len(),
                 cols: panel.len(),
                 runs: &self.tables.term_runs,
+                words: words::<A>(block),
                 b,
                 b_stride: unpacked_b.map_or(blocking.width, |b| b.row_stride),
                 alpha: gemm.alpha,

@@ -22,6 +22,8 @@ pub(super) struct Tile<'a> {
     pub cols: usize,
     /// The words of each row of the strip: how many lie from each offset, in bytes, on.
     pub runs: &'a [Run],
+    /// Their count.
+    pub words: usize,
     /// A row for each word of the runs, readable up to a whole number of vectors.
     pub b: *const f32,
     pub b_stride: usize,
@@ -136,16 +138,13 @@ unsafe fn accumulate<A: Arithmetic, const ROWS: usize, const VECTORS: usize>(
     let mut sums = [[simd.splat_f32s(0.0); VECTORS]; ROWS];
     let Strip { data, row_offsets, word_stride } = *strip;
     let mut b = tile.b;
-    let mut fetched = 0;
+    let mut fetcher = Fetcher::new(tile);
     for run in tile.runs {
         let mut a = data.wrapping_offset(run.offset);
         let mut left = run.len;
         while left > 0 {
             lookahead.step();
-            if fetched < tile.rows {
-                fetch_row(tile, fetched, VECTORS * A::Simd::F32_LANES);
-                fetched += 1;
-            }
+            fetcher.step(tile, VECTORS * A::Simd::F32_LANES);
             let words = left.min(STEP);
             for _ in 0..words {
                 // SAFETY: `a` and `b` are at a word of the run.
@@ -168,19 +167,52 @@ unsafe fn accumulate<A: Arithmetic, const ROWS: usize, const VECTORS: usize>(
     sums
 }
 
-/// Asks for one row of the tile in the output, in the addend, and in what an epilogue will read.
-#[inline(always)]
-fn fetch_row(tile: &Tile<'_>, row: usize, width: usize) {
-    for col in (0..width).step_by(LINE) {
-        prefetch(tile.c.wrapping_add(row * tile.c_stride + col));
-        if !tile.addend.is_null() && tile.addend != tile.c {
-            prefetch(tile.addend.wrapping_add(row * tile.addend_stride + col));
+/// Asks for the tile's rows in the output, in the addend, and in what an epilogue will read.
+///
+/// They are spread over the tile's steps. A burst of them would take all the buffers through which
+/// the first-level cache is filled, and `b` would wait for memory behind it.
+struct Fetcher {
+    /// The output is 0, the addend 1, and the upcoming matrices follow.
+    matrix: usize,
+    row: usize,
+    rows_per_step: usize,
+}
+
+impl Fetcher {
+    #[inline(always)]
+    fn new(tile: &Tile<'_>) -> Self {
+        let has_addend = !tile.addend.is_null() && tile.addend != tile.c;
+        let rows = tile.rows * (1 + usize::from(has_addend) + tile.upcoming.len());
+        let mut rows_per_step = 1;
+        while rows_per_step * tile.words < rows * STEP && rows_per_step < rows {
+            rows_per_step += 1;
         }
+        Self { matrix: 0, row: 0, rows_per_step }
     }
-    for matrix in tile.upcoming {
-        let first = matrix.address(tile.corner[0] + row, tile.corner[1]).cast::<f32>();
-        for col in (0..width).step_by(LINE) {
-            prefetch(first.wrapping_add(col));
+
+    #[inline(always)]
+    fn step(&mut self, tile: &Tile<'_>, width: usize) {
+        for _ in 0..self.rows_per_step {
+            let first = match self.matrix {
+                0 => tile.c.cast_const().wrapping_add(self.row * tile.c_stride),
+                1 => tile.addend.wrapping_add(self.row * tile.addend_stride),
+                later => match tile.upcoming.get(later - 2) {
+                    Some(x) => x.address(tile.corner[0] + self.row, tile.corner[1]).cast(),
+                    None => {
+                        self.rows_per_step = 0;
+                        return;
+                    }
+                },
+            };
+            for col in (0..width).step_by(LINE) {
+                prefetch(first.wrapping_add(col));
+            }
+            self.row += 1;
+            if self.row == tile.rows {
+                self.row = 0;
+                let lacks_addend = tile.addend.is_null() || tile.addend == tile.c;
+                self.matrix += if self.matrix == 0 && lacks_addend { 2 } else { 1 };
+            }
         }
     }
 }

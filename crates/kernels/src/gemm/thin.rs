@@ -8,7 +8,7 @@ use super::{Gemm, steps};
 use crate::element::for_element;
 use crate::isa::{Isa, prefetch, vectorized};
 use crate::scratch::{Scratch, with_scratch};
-use crate::{Element, Matrix, MatrixMut};
+use crate::{Element, Matrix, MatrixMut, copy_matrix};
 
 /// With more rows, packing `b` pays.
 const MOST_ROWS: usize = 4;
@@ -32,7 +32,10 @@ pub(super) fn suits<'a>(gemm: &Gemm<'a>) -> Option<Matrix<'a>> {
 /// `c` has the product's shape, and is not empty.
 pub(super) fn multiply(isa: Isa, gemm: &Gemm<'_>, b: Matrix<'_>, c: &MatrixMut<'_>) {
     with_scratch(&WORK, [c.rows * b.rows, c.rows * c.cols], |[a, sums]| {
-        Packer::default().rows(isa, Word::F32, gemm.a, a);
+        match gemm.a.as_matrix() {
+            Some(matrix) => copy_matrix(isa, matrix, MatrixMut::new(a, [c.rows, b.rows])),
+            None => Packer::default().rows(isa, Word::F32, gemm.a, a),
+        }
         if b.row_stride == 1 {
             by_columns(isa, a, b, sums);
         } else {

@@ -1,6 +1,7 @@
 //! Turns each node into views and tasks, without fusing anything yet.
 
 mod attention;
+mod collective;
 mod contraction;
 mod convolution;
 mod integers;
@@ -43,30 +44,28 @@ pub(super) fn lower(graph: &Graph, aliases: &[(usize, usize)]) -> Result<Draft> 
 struct Lowering<'a> {
     draft: Draft,
     graph: &'a Graph,
-    /// For each value whose only reader is a transpose, that permutation.
-    transposes: Vec<Option<&'a [usize]>>,
+    /// For each value that is read just once, the op that reads it.
+    sole_readers: Vec<Option<&'a Op>>,
     views: Vec<Option<View>>,
     /// The first type past the limit that lowering has made. It ends lowering after its node.
     too_large: Option<Type>,
 }
 
-fn sole_transposes(graph: &Graph) -> Vec<Option<&[usize]>> {
+fn sole_readers(graph: &Graph) -> Vec<Option<&Op>> {
     let uses = graph.use_counts();
-    let mut orders = vec![None; graph.value_count()];
+    let mut readers = vec![None; graph.value_count()];
     for node in graph.nodes() {
-        if let Op::Transpose(order) = &node.op
-            && uses[node.operands[0].index()] == 1
-        {
-            orders[node.operands[0].index()] = Some(&order[..]);
+        for operand in node.operands.iter().filter(|operand| uses[operand.index()] == 1) {
+            readers[operand.index()] = Some(&node.op);
         }
     }
-    orders
+    readers
 }
 
 impl<'a> Lowering<'a> {
     fn new(draft: Draft, graph: &'a Graph) -> Self {
         let views = vec![None; graph.value_count()];
-        Self { draft, graph, transposes: sole_transposes(graph), views, too_large: None }
+        Self { draft, graph, sole_readers: sole_readers(graph), views, too_large: None }
     }
 
     /// Lowers every node. The inputs must have their views.
@@ -106,9 +105,7 @@ impl<'a> Lowering<'a> {
             Op::While | Op::Case => return self.control(node, x, &types),
             &Op::Sort(dim) if let Some(sorted) = self.sort(node, x, dim)? => return Ok(sorted),
             &Op::TopK(k) => return self.top_k(x, k),
-            Op::Collective { axes, kind } => {
-                Kernel::Collective { axes: axes.clone(), kind: kind.clone(), in_background: false }
-            }
+            Op::Collective { axes, kind } => return Ok(self.collective(node, axes, kind, x)),
             Op::AxisIndex(axes) => Kernel::AxisIndex(axes.clone()),
             op => {
                 let filled = x.iter().all(|view| view.elements() > 0);
@@ -156,7 +153,10 @@ impl<'a> Lowering<'a> {
             Op::Dot { dims, .. } | Op::Composite(Composite::PaddedDot { dims, .. })
                 if is_product =>
             {
-                let out = self.fresh_for(ty, self.transposes[node.results[0].index()]);
+                let out = match self.sole_readers[node.results[0].index()] {
+                    Some(Op::Transpose(order)) => self.fresh_for(ty, Some(order)),
+                    _ => self.fresh(ty),
+                };
                 // Only a padded product has a third operand.
                 self.dot(&x[0], &x[1], dims, x.get(2).cloned(), &out);
                 Some(out)

@@ -1,7 +1,7 @@
 //! Ops that slide a window over each channel by itself: pooling, its gradient, and depthwise
 //! convolutions. Their kernel skips the padding, so nothing is padded.
 
-use meshloom_ir::{DType, Direction, Op, Reducer, Type, WindowDim};
+use meshloom_ir::{DType, Direction, Reducer, Type, WindowDim};
 
 use super::Lowering;
 use crate::plan::{Kernel, WindowWork};
@@ -105,11 +105,6 @@ impl Lowering<'_> {
 
     /// A tensor of floats in another type that loops can hold.
     pub(super) fn as_float(&mut self, view: &View, dtype: DType) -> View {
-        if view.dtype == dtype {
-            return view.clone();
-        }
-        let ty = view.ty().with_dtype(dtype);
-        self.pointwise(&Op::Convert(dtype), std::slice::from_ref(view), &ty)
-            .expect("loops convert between their floats")
+        self.converted(view, dtype).expect("loops convert between their floats")
     }
 }

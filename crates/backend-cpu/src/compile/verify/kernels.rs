@@ -1,6 +1,7 @@
 //! Each task's views have the types and layouts that its kernel assumes.
 
-use meshloom_ir::{Composite, DType, Op, Reducer, Source, Type, WindowDim, infer};
+use meshloom_ir::{Collective, Composite, DType, Op, Reducer, Source, Type, WindowDim, infer};
+use meshloom_mesh::Axes;
 
 use super::{Checked, require, typed};
 use crate::compile::lower::{fits_word, is_factor};
@@ -54,11 +55,7 @@ pub(super) fn check(plan: &Plan, task: &Task, next: Option<&Task>) -> Checked {
             check_types(&Op::Gather(dims.clone()), &task.reads, task)
         }
         Kernel::Await => Ok(()),
-        Kernel::Collective { axes, kind, .. } => {
-            check_dense(task.views())?;
-            let op = Op::Collective { axes: axes.clone(), kind: kind.clone() };
-            check_types(&op, &task.reads, task)
-        }
+        Kernel::Collective { axes, kind, .. } => check_collective(task, axes, kind),
         Kernel::While(plans) => check_nested(task, &task.reads, &plans[..]),
         Kernel::Case(plans) => check_nested(task, &task.reads[1..], plans),
         // These take each view as one slice, and index it with bounds checks.
@@ -179,6 +176,26 @@ fn check_attention(task: &Task, op: Composite) -> Checked {
     require!(is_factor(task.reads[0].dtype), "attention takes f32 or bf16");
     check_dense(&task.writes)?;
     check_types(&Op::Composite(op), &operands, task)
+}
+
+fn check_collective(task: &Task, axes: &Axes, kind: &Collective) -> Checked {
+    check_dense(task.views())?;
+    let (shard, whole, dim) = match (kind, &task.reads[..], &task.writes[..]) {
+        (&Collective::AllGather(dim), [shard], [whole])
+        | (&Collective::ReduceScatter(dim), [whole], [shard]) => (shard, whole, dim),
+        _ => {
+            let op = Op::Collective { axes: axes.clone(), kind: kind.clone() };
+            return check_types(&op, &task.reads, task);
+        }
+    };
+    // The whole tensor may end before the last shard does.
+    let fits = |at: usize| match at == dim {
+        true => whole.shape[at] <= shard.shape[at].saturating_mul(axes.size()),
+        false => whole.shape[at] == shard.shape[at],
+    };
+    let is_alike = whole.dtype == shard.dtype && whole.rank() == shard.rank() && dim < whole.rank();
+    require!(is_alike && (0..whole.rank()).all(fits), "{shard:?} is no shard of {whole:?}");
+    Ok(())
 }
 
 /// A task whose result already holds the op's first operand.
