@@ -244,7 +244,12 @@ impl<'a> Worker<'a> {
                 Some((reducer, totals)) => {
                     totals.add(self.isa, reducer, view, area, value, register(0))
                 }
-                None => target.store(self.isa, view.dtype, value, register(0)),
+                None => {
+                    if self.streams {
+                        target.prefetch_next();
+                    }
+                    target.store(self.isa, view.dtype, value, register(0))
+                }
             }
         }
     }

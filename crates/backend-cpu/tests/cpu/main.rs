@@ -62,6 +62,23 @@ fn collectives_of_small_and_large_pieces_in_small_and_large_groups() {
 }
 
 #[test]
+fn threads_share_the_terms_of_a_deep_product() {
+    let mut b = Builder::new();
+    // Whole numbers, whose sums are exact in any order.
+    let [x, y, bias] = [[5000, 20], [5000, 50], [20, 50]].map(|shape| {
+        let input = b.input(Type::new(DType::F32, shape));
+        b.unary(meshloom_ir::UnaryOp::Floor, input)
+    });
+    let product = b.dot(x, y, &[], &[(0, 0)]);
+    let sum = b.add(product, bias);
+    let positive = b.with_scalar(BinaryOp::Max, sum, 0);
+    let totals = b.sum(positive, &[0]);
+    let cpu = Cpu::with_cores(3);
+    let program = Program::new(b.finish([positive, totals]).unwrap(), cpu.devices(1).unwrap());
+    conformance::compare(&cpu, &program, 1).unwrap();
+}
+
+#[test]
 fn a_device_that_skips_a_collective_is_an_error_and_not_a_hang() {
     let axes = Axis::new(1, 2).into();
     let ty = Type::new(DType::F32, [4]);

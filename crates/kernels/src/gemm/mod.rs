@@ -90,7 +90,7 @@ impl<'a> Gemm<'a> {
         Self { addend, ..self }
     }
 
-    /// Names matrices, shaped like the output, that an epilogue is going to read. Each tile of
+    /// Names matrices, shaped like the output, that an epilogue is going to use. Each tile of
     /// them is fetched from memory while that tile of the product is computed.
     #[must_use]
     pub fn prefetching(self, upcoming: &'a [Matrix<'a>]) -> Self {

@@ -149,34 +149,72 @@ impl Packer {
                 offset += (piece * stride) as isize;
             }
         }
-        let Self { runs, offsets, .. } = &*self;
+        if stride != 1 {
+            return self.fill_panels(to, word, block, width, block.element, stride);
+        }
         for_element!(ELEMENT = block.element, {
+            let packer = &*self;
             vectorized!(isa, {
-                // A few terms at a time, across all panels, so that both sides move through memory in runs.
-                for some_words in steps(words, 8) {
-                    for run in runs {
-                        for at in some_words.clone() {
-                            let to = &mut to[run.index + at * width..][..run.len];
-                            let term = at * word.terms();
-                            let first = block.address(run.offset + offsets[term]);
-                            let second = match word {
-                                Word::F32 => None,
-                                Word::Bf16Pair => offsets.get(term + 1),
-                            };
-                            let second = second.map(|offset| block.address(run.offset + offset));
-                            // SAFETY: each term has an element for each lane of the run.
-                            unsafe {
-                                if stride == 1 {
-                                    fill_words(to, word, ELEMENT, first, second, 1)
-                                } else {
-                                    fill_words(to, word, ELEMENT, first, second, stride)
-                                }
-                            }
-                        }
+                match word {
+                    Word::F32 => packer.fill_panels(to, Word::F32, block, width, ELEMENT, 1),
+                    Word::Bf16Pair => {
+                        packer.fill_panels(to, Word::Bf16Pair, block, width, ELEMENT, 1)
                     }
                 }
             })
         });
+    }
+
+    /// The tables must be the block's, and `stride` that of its lanes. It is inlined so that the
+    /// arguments can be constants.
+    #[inline(always)]
+    fn fill_panels(
+        &self,
+        to: &mut [f32],
+        word: Word,
+        block: Factor<'_>,
+        width: usize,
+        element: Element,
+        stride: usize,
+    ) {
+        /// The lanes of a strip of the left factor. A loop of unknown length would dwarf their copy.
+        const STRIP: usize = 8;
+        // A few terms at a time, across all panels, so that both sides move through memory in runs.
+        for (index, terms) in self.offsets.chunks(8 * word.terms()).enumerate() {
+            for run in &self.runs {
+                let mut place = run.index + 8 * index * width;
+                let address = |term: &isize| {
+                    block.data.wrapping_offset((run.offset + term) * element.bytes() as isize)
+                };
+                for terms in terms.chunks(word.terms()) {
+                    let first = address(&terms[0]);
+                    let second = terms.get(1).map(address);
+                    // SAFETY: each term has an element for each lane of the run.
+                    unsafe {
+                        if run.len == STRIP {
+                            fill_words(
+                                &mut to[place..][..STRIP],
+                                word,
+                                element,
+                                first,
+                                second,
+                                stride,
+                            );
+                        } else {
+                            fill_words(
+                                &mut to[place..][..run.len],
+                                word,
+                                element,
+                                first,
+                                second,
+                                stride,
+                            );
+                        }
+                    }
+                    place += width;
+                }
+            }
+        }
     }
 
     /// For a block whose terms are closer together than its lanes.

@@ -41,7 +41,7 @@ impl Lowering<'_> {
     /// The result's type cut to the front of `dim`, if nothing reads the rest. The slice that says so
     /// is then a view of all of it.
     fn cut_type(&self, node: &Node, dim: usize) -> Option<Type> {
-        let Op::Slice { start, shape, strides } = self.sole_readers[node.results[0].index()]?
+        let Op::Slice { start, shape, strides } = &self.sole_readers[node.results[0].index()]?.op
         else {
             return None;
         };

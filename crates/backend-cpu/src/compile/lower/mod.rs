@@ -44,19 +44,19 @@ pub(super) fn lower(graph: &Graph, aliases: &[(usize, usize)]) -> Result<Draft> 
 struct Lowering<'a> {
     draft: Draft,
     graph: &'a Graph,
-    /// For each value that is read just once, the op that reads it.
-    sole_readers: Vec<Option<&'a Op>>,
+    /// For each value that is read just once, the node that reads it.
+    sole_readers: Vec<Option<&'a Node>>,
     views: Vec<Option<View>>,
     /// The first type past the limit that lowering has made. It ends lowering after its node.
     too_large: Option<Type>,
 }
 
-fn sole_readers(graph: &Graph) -> Vec<Option<&Op>> {
+fn sole_readers(graph: &Graph) -> Vec<Option<&Node>> {
     let uses = graph.use_counts();
     let mut readers = vec![None; graph.value_count()];
     for node in graph.nodes() {
         for operand in node.operands.iter().filter(|operand| uses[operand.index()] == 1) {
-            readers[operand.index()] = Some(&node.op);
+            readers[operand.index()] = Some(node);
         }
     }
     readers
@@ -153,10 +153,7 @@ impl<'a> Lowering<'a> {
             Op::Dot { dims, .. } | Op::Composite(Composite::PaddedDot { dims, .. })
                 if is_product =>
             {
-                let out = match self.sole_readers[node.results[0].index()] {
-                    Some(Op::Transpose(order)) => self.fresh_for(ty, Some(order)),
-                    _ => self.fresh(ty),
-                };
+                let out = self.fresh_for(ty, self.next_transpose(node.results[0]));
                 // Only a padded product has a third operand.
                 self.dot(&x[0], &x[1], dims, x.get(2).cloned(), &out);
                 Some(out)
@@ -167,6 +164,18 @@ impl<'a> Lowering<'a> {
                 self.scatter(x, dims, *combine)
             }
             _ => None,
+        }
+    }
+
+    /// The transpose that is all that reads `value`, perhaps after casts.
+    fn next_transpose(&self, mut value: Value) -> Option<&'a [usize]> {
+        loop {
+            let reader = self.sole_readers[value.index()]?;
+            match &reader.op {
+                Op::Transpose(order) => return Some(order),
+                Op::Convert(_) => value = reader.results[0],
+                _ => return None,
+            }
         }
     }
 
