@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use meshloom_backend::{Client, Program};
 use meshloom_backend_cpu::Cpu;
 use meshloom_ir::{
-    Activation, BinaryOp, Builder, Collective, Composite, DType, Literal, Op, Real, Reducer, Type,
-    UnaryOp, Value,
+    Activation, BinaryOp, Builder, Collective, Composite, DType, Literal, Op, Padding, Real,
+    Reducer, Type, UnaryOp, Value, WindowDim,
 };
 use meshloom_kernels::{Isa, peak_flops};
 use meshloom_mesh::Axis;
@@ -36,6 +36,8 @@ fn main() {
         vec![b.unary(UnaryOp::Neg, x)]
     });
     products();
+    narrow_products();
+    windows();
     loops();
     composites();
     collectives();
@@ -63,6 +65,34 @@ fn products() {
             });
         }
     }
+}
+
+fn narrow_products() {
+    for [m, k, n] in [[512, 768, 3072], [1, 768, 50257]] {
+        program(&format!("dot {m}x{k}x{n} in bf16"), 1, Work::Flops(2 * m * k * n), |b| {
+            let factors = [[m, k], [n, k]].map(|shape| b.input(Type::new(DType::BF16, shape)));
+            vec![b.dot(factors[0], factors[1], &[], &[(1, 1)])]
+        });
+    }
+}
+
+fn windows() {
+    let sliding = WindowDim { padding: Padding::edges(1, 1), ..WindowDim::new(3) };
+    let [images, side, channels] = [16, 56, 64];
+    let elements = images * side * side * channels;
+    for (name, groups) in [("convolution", 1), ("depthwise convolution", channels)] {
+        let width = channels / groups;
+        program(&format!("{name}, 3x3"), 1, Work::Flops(2 * 9 * elements * width), |b| {
+            let x = floats(b, &[images, side, side, groups, width]);
+            let kernel = floats(b, &[3, 3, groups, width, width]);
+            vec![b.op(Op::Conv { window: vec![sliding; 2], dtype: DType::F32 }, &[x, kernel])]
+        });
+    }
+    program("max-pooling, 3x3", 1, Work::Elements(2 * elements), |b| {
+        let x = floats(b, &[images, side, side, channels]);
+        let window = vec![WindowDim::new(1), sliding, sliding, WindowDim::new(1)];
+        vec![b.op(Op::ReduceWindow { window, reducer: Reducer::Max }, &[x])]
+    });
 }
 
 /// Updates the first three inputs, and gives the gradient's sum of squares.

@@ -255,3 +255,54 @@ fn attention_and_its_gradients_ignore_unseen_keys() {
         }
     }
 }
+
+#[test]
+fn windows_over_whole_and_partial_chunks_of_channels() {
+    for (channels, members) in [(5, 3), (64, 9), (150, 300), (70, 0)] {
+        // Whole numbers, so that maxima have ties.
+        let x: Vec<_> =
+            noise(2 * members * channels, 1).iter().map(|x| (4.0 * x).floor()).collect();
+        let weights = noise(x.len(), 2);
+        let amounts = noise(channels, 3);
+        let places: Vec<_> = (0..members).map(|member| 2 * member * channels).collect();
+        let by_channel = |start: f64, step: &dyn Fn(f64, usize) -> f64| -> Vec<f64> {
+            let total =
+                |channel| places.iter().fold(start, |total, place| step(total, place + channel));
+            (0..channels).map(total).collect()
+        };
+        let maxima = by_channel(f64::NEG_INFINITY, &|most, at| most.max(x[at].into()));
+        let mut scattered = vec![0.0; x.len()];
+        for channel in 0..channels {
+            let mut candidates = places.iter().map(|place| place + channel);
+            if let Some(first) = candidates.find(|&at| f64::from(x[at]) == maxima[channel]) {
+                scattered[first] = f64::from(amounts[channel]);
+            }
+        }
+
+        let window = Window::new(&x, &places);
+        for isa in Isa::available() {
+            let mut out = vec![7.0; channels];
+            window.max(isa, &mut out);
+            assert_close(isa, &out, &maxima, 0.0);
+            window.min(isa, &mut out);
+            assert_close(
+                isa,
+                &out,
+                &by_channel(f64::INFINITY, &|least, at| least.min(x[at].into())),
+                0.0,
+            );
+            window.sum(isa, &mut out);
+            assert_close(isa, &out, &by_channel(0.0, &|sum, at| sum + f64::from(x[at])), 0.0);
+            window.dot(isa, Window::new(&weights, &places), &mut out);
+            assert_close(
+                isa,
+                &out,
+                &by_channel(0.0, &|sum, at| sum + f64::from(x[at] * weights[at])),
+                1e-4,
+            );
+            let mut totals = vec![0.0; x.len()];
+            window.scatter_to_choice(isa, |choice, next| choice >= next, &amounts, &mut totals);
+            assert_close(isa, &totals, &scattered, 0.0);
+        }
+    }
+}

@@ -18,6 +18,7 @@ pub(super) enum Word {
     /// One term.
     F32,
     /// Two consecutive terms, the first in the low half. An odd count of terms ends with a zero.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "only x86 multiplies pairs"))]
     Bf16Pair,
 }
 
