@@ -227,19 +227,11 @@ fn cached_generation_equals_rereading_the_text_and_compiles_twice() {
 fn weights_that_stay_in_bf16_give_the_logits_of_widened_ones() {
     for name in ["tiny-gpt2", "tiny-llama"] {
         start("x=1");
-        let folder = tempfile::tempdir().unwrap();
-        fs::copy(fixture(name).join("config.json"), folder.path().join("config.json")).unwrap();
-        let file = TensorFile::open(&fixture(name).join("model.safetensors")).unwrap();
-        let narrow = |name| file.tensor(name, DType::BF16).unwrap().to_literal().unwrap();
-        let stored: Vec<_> = file.names().map(|name| (name.to_owned(), narrow(name))).collect();
-        let types = stored.iter().map(|(name, data)| (name.clone(), data.ty().clone())).collect();
-        let mut writer =
-            TensorWriter::create(&folder.path().join("model.safetensors"), types).unwrap();
-        for (_, data) in &stored {
-            writer.write(data).unwrap();
-        }
-        writer.finish().unwrap();
-
+        let folder = variant(name, json!({}), |tensors| {
+            for (_, data) in tensors {
+                *data = Literal::from_fn(data.ty().with_dtype(DType::BF16), |at| data.get(at));
+            }
+        });
         let repo = Repo::open(folder.path().to_str().unwrap()).unwrap();
         let kept = LanguageModel::for_inference(&repo).unwrap();
         assert!(kept.tensors().iter().all(|weight| weight.dtype() == DType::BF16));

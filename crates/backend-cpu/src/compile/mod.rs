@@ -124,7 +124,8 @@ impl Draft {
             if task.as_loop().is_some() && !wanted[task.writes[0].slot] {
                 continue;
             }
-            for view in &task.reads {
+            // An update in place reads what its result holds.
+            for view in task.views() {
                 wanted[view.slot] = true;
             }
             kept.push(index);

@@ -30,7 +30,7 @@ pub(crate) struct Barrier {
 struct Participant {
     /// How many barriers it has reached.
     progress: Signal,
-    /// The last barrier that it has opened as a leader.
+    /// The last barrier at which no one need wait for it as a leader.
     opened: Signal,
     published: Mutex<Published<Buffers>>,
     /// As a leader, what all members have published.
@@ -140,7 +140,10 @@ impl Barrier {
             }
             Ok(())
         };
+        let open = || this.opened.add(here - this.opened.add(0));
         if !meeting.leads() {
+            // A device that has taken another branch may expect this one to lead, and must not hang.
+            open();
             let leader = (meeting.member)(0);
             return wait_for(leader, &self.participants[leader].opened);
         }
@@ -148,7 +151,7 @@ impl Barrier {
             wait_for(peer, &self.participants[peer].progress)?;
         }
         before_opening()?;
-        this.opened.add(here - this.opened.add(0));
+        open();
         Ok(())
     }
 }

@@ -18,7 +18,8 @@ const UNIT: usize = 16;
 /// The multiply-adds that cost as much as one element of a simple loop.
 const PRODUCTS_PER_ELEMENT: usize = 16;
 /// Threads that share rows or columns each read the other factor whole. They share the terms instead
-/// if there are this many for each row and for each column, as in the gradient of a convolution's kernel.
+/// if each further thread, which needs a result of its own, brings this many for each row and column.
+/// The gradient of a convolution's kernel is like that.
 const DEEP: usize = 8;
 
 pub(super) fn run(
@@ -35,7 +36,7 @@ pub(super) fn run(
     // However few the rows, each element of `b` must be fetched.
     let costly_rows = m.max(PRODUCTS_PER_ELEMENT / 2);
     let cost_of_terms = (UNIT * costly_rows).saturating_mul(n) / PRODUCTS_PER_ELEMENT;
-    let is_deep = batch == 1 && depth / DEEP >= m.max(n);
+    let is_deep = batch == 1 && depth / DEEP >= m.max(n) * (threads.count - 1);
 
     if batch.is_multiple_of(threads.count) || batch >= 4 * threads.count {
         threads.share(batch, cost(costly_rows * n), |part, items| {

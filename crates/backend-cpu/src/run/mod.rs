@@ -79,7 +79,9 @@ impl Machine<'_> {
             // The scope outlasts every collective, so none outlives the memory that it uses.
             std::thread::scope(|scope| {
                 let background = Background::spawn(scope, self, frame)?;
-                self.tasks(plan, frame, Some(&background))
+                // Its peers fail as soon as the thread has left, so the cause is noted first.
+                let outcome = self.tasks(plan, frame, Some(&background));
+                outcome.inspect_err(|error| self.barrier.fail(error.clone()))
             })?;
         } else {
             self.tasks(plan, frame, None)?;

@@ -221,3 +221,56 @@ fn integer_products_never_store_their_terms() {
         compare(&graph, &inputs, 0.0);
     }
 }
+
+#[test]
+fn a_region_that_is_nearly_associative_keeps_the_interpreters_order() {
+    type Step = fn(&mut Builder, Value, Value) -> Value;
+    let steps: [Step; 3] = [
+        |b, total, x| {
+            let size = b.unary(meshloom_ir::UnaryOp::Abs, x);
+            b.add(total, size)
+        },
+        |b, total, x| {
+            let size = b.unary(meshloom_ir::UnaryOp::Abs, x);
+            b.binary(BinaryOp::Max, total, size)
+        },
+        |b, total, x| {
+            let discounted = b.with_scalar(BinaryOp::Mul, total, 0.999);
+            b.add(discounted, x)
+        },
+    ];
+    let inputs = [Literal::from_fn(Type::new(DType::F32, [100]), |at| at as f32 - 70.0)];
+    for step in steps {
+        let region = region(&[DType::F32; 2], |b, x| vec![step(b, x[0], x[1])]);
+        let graph = graph(&inputs, |b, x| {
+            let zero = b.scalar(DType::F32, 0);
+            let op = Op::Reduce { dims: vec![0], reducer: Reducer::Region };
+            b.node(op, &[x[0], zero], vec![region]).to_vec()
+        });
+        compare(&graph, &inputs, 0.0);
+    }
+}
+
+#[test]
+fn an_integer_product_of_a_repeated_factor_never_stores_its_terms() {
+    let inputs = [Literal::from_fn(Type::new(DType::I32, [32, 32]), |at| at as i32 % 7)];
+    let graph = graph(&inputs, |b, x| {
+        let repeated = b.broadcast(x[0], &[2, 32, 32], &[1, 2]);
+        vec![b.dot(repeated, x[0], &[], &[(2, 0)])]
+    });
+    assert!(plan(&graph).arena_bytes < 4 * 32 * 32 * 4);
+    compare(&graph, &inputs, 0.0);
+}
+
+#[test]
+fn an_update_of_which_nothing_is_read_still_compiles() {
+    let inputs = [Literal::from_fn(Type::new(DType::F32, [4]), |at| at as f32)];
+    let graph = graph(&inputs, |b, x| {
+        let start = b.scalar(DType::I32, 1);
+        let part = b.narrow(x[0], 0, 0, 2);
+        let updated = b.dynamic_update(x[0], part, &[start]);
+        let nothing = b.narrow(updated, 0, 0, 0);
+        vec![b.sum(nothing, &[0])]
+    });
+    compare(&graph, &inputs, 0.0);
+}

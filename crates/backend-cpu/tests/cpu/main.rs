@@ -104,6 +104,29 @@ fn a_device_that_skips_a_collective_is_an_error_and_not_a_hang() {
 }
 
 #[test]
+fn a_device_that_expects_a_follower_to_lead_is_an_error_and_not_a_hang() {
+    let [across, down] = [Axis::new(1, 2), Axis::new(2, 2)];
+    let sum = |axis: Axis| Op::Collective {
+        axes: axis.into(),
+        kind: Collective::AllReduce(Reducer::Sum),
+    };
+    let ty = Type::new(DType::F32, [4]);
+    let branch = |op: Op| {
+        let graph = meshloom_ir::Graph::build(std::slice::from_ref(&ty), |b, x| vec![b.op(op, x)]);
+        Arc::new(graph.unwrap())
+    };
+    let mut b = Builder::new();
+    let index = b.op(Op::AxisIndex(across.into()), &[]);
+    let x = b.full(ty.clone(), 1);
+    let y = b.node(Op::Case, &[index, x], vec![branch(sum(down)), branch(Op::Barrier)]);
+    let z = b.op(sum(across), &y);
+    let cpu = Cpu::new();
+    let program = Program::new(b.finish([z]).unwrap(), cpu.devices(4).unwrap());
+    let error = cpu.compile(&program).unwrap().run(vec![vec![]; 4]).unwrap_err().to_string();
+    assert!(error.contains("a collective"), "{error}");
+}
+
+#[test]
 fn a_transferred_buffer_is_not_overwritten_under_its_other_holder() {
     let mut b = Builder::new();
     let x = b.input(Type::scalar(DType::F32));

@@ -99,23 +99,21 @@ impl Tensor {
         })
     }
 
-    /// The running sum along `dim`.
+    /// The running sum along `dim`, in a logarithmic number of shifted additions.
     #[must_use]
     #[track_caller]
     pub fn cumsum(&self, dim: impl Dim) -> Self {
         Self::apply("cumsum", &[self], |b, x| {
             let dim = dim.resolve(self.rank())?;
-            let size = self.shape()[dim];
-            if size <= 1 {
-                return Ok(x[0]);
+            let mut total = b.convert(x[0], self.dtype().accumulator());
+            // Hillis and Steele's scan: each round doubles the number of elements that a total has.
+            let mut shift = 1;
+            while shift < self.shape()[dim] as i64 {
+                let earlier = b.pad_dim(total, dim, Padding::edges(shift, -shift), 0);
+                total = b.add(total, earlier);
+                shift *= 2;
             }
-            // Each window reaches back to the start. Compilers know this form, and run it as a scan.
-            let mut window = vec![WindowDim::new(1); self.rank()];
-            window[dim] =
-                WindowDim { padding: Padding::edges(size as i64 - 1, 0), ..WindowDim::new(size) };
-            let terms = b.convert(x[0], self.dtype().accumulator());
-            let totals = b.op(Op::ReduceWindow { window, reducer: Reducer::Sum }, &[terms]);
-            Ok(b.convert(totals, self.dtype()))
+            Ok(b.convert(total, self.dtype()))
         })
     }
 

@@ -12,7 +12,9 @@ mod sort;
 mod typed;
 
 use meshloom_backend::{Error, Result};
-use meshloom_ir::{Composite, DType, Graph, Literal, Node, Op, Reducer, Scalar, Type, Value};
+use meshloom_ir::{
+    BinaryOp, Composite, DType, Graph, Literal, Node, Op, Reducer, Scalar, Type, Value,
+};
 
 pub(super) use self::contraction::is_factor;
 pub(crate) use self::convolution::gcd;
@@ -136,6 +138,14 @@ impl<'a> Lowering<'a> {
     fn arithmetic(&mut self, node: &Node, x: &[View], ty: &Type) -> Option<View> {
         let is_product = ty.dtype == DType::F32 && is_factor(x[0].dtype);
         match &node.op {
+            // With the shape of the sum's loop it fuses into that, and its terms are never stored.
+            op @ Op::Binary(BinaryOp::Mul)
+                if fits_word(ty.dtype)
+                    && let Some(reader) = self.sole_readers[node.results[0].index()]
+                    && matches!(reader.op, Op::Reduce { reducer: Reducer::Sum, .. }) =>
+            {
+                self.pointwise_along(op, x, ty, |_| true)
+            }
             op if op.is_elementwise() => self.pointwise(op, x, ty).or_else(|| self.wide(op, x, ty)),
             Op::Reduce { dims, reducer } => self.reduce(&x[0], dims, *reducer, ty),
             Op::ReduceWindow { window, reducer }

@@ -30,7 +30,19 @@ impl Lowering<'_> {
         }
     }
 
+    /// Along a dimension that every operand repeats, the result repeats too.
     pub(super) fn pointwise(&mut self, op: &Op, x: &[View], ty: &Type) -> Option<View> {
+        self.pointwise_along(op, x, ty, |dim| x.iter().any(|view| view.strides[dim] != 0))
+    }
+
+    /// Computes the result along the dimensions that `varies` names, and repeats it along the others.
+    pub(super) fn pointwise_along(
+        &mut self,
+        op: &Op,
+        x: &[View],
+        ty: &Type,
+        varies: impl Fn(usize) -> bool,
+    ) -> Option<View> {
         if !fits_word(ty.dtype) || !x.iter().all(|view| fits_word(view.dtype)) {
             return None;
         }
@@ -42,8 +54,6 @@ impl Lowering<'_> {
             dtype if dtype.is_integer() && *op != Op::Select => code.wrapped(value, dtype),
             _ => value,
         };
-        // Along a dimension that every operand repeats, the result repeats too.
-        let varies = |dim: usize| x.iter().any(|view| view.strides[dim] != 0);
         let dims: Vec<_> = (0..ty.rank()).collect();
         let shape: Vec<_> =
             dims.iter().map(|&dim| if varies(dim) { ty.shape[dim] } else { 1 }).collect();

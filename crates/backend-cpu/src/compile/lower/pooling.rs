@@ -25,8 +25,9 @@ impl Lowering<'_> {
             Reducer::Min => WindowWork::Min,
             Reducer::Product | Reducer::Region => return None,
         };
-        let order = x.memory_order();
-        let &channels = order.last()?;
+        let mut order = x.memory_order();
+        let channels = order.remove(order.iter().rposition(|&dim| x.shape[dim] > 1)?);
+        order.push(channels);
         let has_channels = window[channels].is_trivial()
             && x.strides[channels] == 1
             && x.shape[channels] >= FEWEST_CHANNELS;

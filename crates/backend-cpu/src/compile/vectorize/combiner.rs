@@ -7,9 +7,7 @@ use meshloom_ir::{Builder, DType, Graph, Literal, Node, Op, Result, Type, Value,
 use super::region::{apply_to_tensors, is_elementwise};
 
 /// The triples of elements on which a region is tried.
-const SAMPLES: usize = 64;
-/// How far two groupings of floats may differ: a few roundings of a bfloat16.
-const TOLERANCE: f64 = 1.0 / 32.0;
+const SAMPLES: usize = 256;
 
 pub(super) struct Combiner {
     /// From the totals and then the elements, to the new totals.
@@ -73,14 +71,14 @@ impl Combiner {
         }))
     }
 
-    /// A tensor for each result. The numbers are few, so that some tie, and positive, so that they
-    /// may be divided by.
+    /// A tensor for each result. The numbers are small and whole, so that some tie and sums are
+    /// exact, and of both signs, so that `total + abs(x)` shows.
     fn samples(&self, b: &mut Builder, seed: u64) -> Vec<Value> {
         let mut tensors = Vec::new();
         for (index, ty) in self.function.types(self.function.outputs()).iter().enumerate() {
             let sample = |at: usize| {
                 let bits = splitmix::output(seed, (index * SAMPLES + at) as u64);
-                if ty.dtype == DType::Bool { bits % 2 } else { 1 + bits % 4 }
+                if ty.dtype == DType::Bool { (bits % 2) as i64 } else { (bits % 13) as i64 - 6 }
             };
             tensors.push(b.constant(Literal::from_fn(ty.with_shape([SAMPLES]), sample)));
         }
@@ -92,6 +90,15 @@ fn agree(left: &Literal, right: &Literal) -> bool {
     if left == right || !left.ty().dtype.is_float() {
         return left == right;
     }
-    let is_close = |(a, b): (f64, f64)| a == b || (a - b).abs() <= TOLERANCE * a.abs().max(1.0);
+    // A few roundings in that type.
+    let tolerance = match left.ty().dtype.bytes() {
+        2 => 1.0 / 32.0,
+        4 => 1e-5,
+        _ => 1e-13,
+    };
+    // A sample may lie outside the function's domain, as a count of zero does for a mean.
+    let is_close = |(a, b): (f64, f64)| {
+        !a.is_finite() || !b.is_finite() || (a - b).abs() <= tolerance * a.abs().max(1.0)
+    };
     left.to_f64s().into_iter().zip(right.to_f64s()).all(is_close)
 }
