@@ -145,10 +145,10 @@ fn plan_of_data_parallelism_sends_each_gradient_once() {
 #[test]
 fn an_interpreted_op_that_runs_out_of_memory_is_an_error_and_no_abort() {
     // Both operands take 256 MiB and fit the limit, but the copies that the interpreter gets do not.
-    let program = "func.func @main() -> tensor<i8> {
-        %x = stablehlo.constant dense<1> : tensor<268435456xi8>
-        %y = stablehlo.dot_general %x, %x, contracting_dims = [0] x [0] : (tensor<268435456xi8>, tensor<268435456xi8>) -> tensor<i8>
-        return %y : tensor<i8>
+    let program = "func.func @main() -> tensor<f64> {
+        %x = stablehlo.constant dense<1.0> : tensor<33554432xf64>
+        %y = stablehlo.dot_general %x, %x, contracting_dims = [0] x [0] : (tensor<33554432xf64>, tensor<33554432xf64>) -> tensor<f64>
+        return %y : tensor<f64>
     }";
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("large.mlir"), program).unwrap();
