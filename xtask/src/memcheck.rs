@@ -15,9 +15,10 @@ pub(crate) struct Args {
 }
 
 /// The crates with `unsafe` code, and the tests that give the CPU backend the oddest programs.
-const TESTS: &str = "package(meshloom-kernels) + package(meshloom-backend-cpu) \
+/// valgrind 3.19 takes NaN as unequal to zero in an ordered comparison, which fails the test of `sign`.
+const TESTS: &str = "(package(meshloom-kernels) + package(meshloom-backend-cpu) \
     + package(meshloom-pjrt) + package(meshloom-mpi) + package(meshloom-checkpoint) \
-    + test(extreme_strides) + test(sixteen_bit_floats)";
+    + test(extreme_strides) + test(sixteen_bit_floats)) - test(every_unary_op_on_every_type)";
 
 /// Leaks are not looked for: plugins, and the environment that is made for them, stay on purpose.
 const RUNNER: &str = "target.'cfg(all())'.runner = \

@@ -12,6 +12,9 @@ pub(crate) struct Args {
     /// Also run the tests that need Open MPI, a PJRT plugin, PyTorch or a download.
     #[arg(long)]
     all: bool,
+    /// Leave the PyTorch package's tests to `cargo xtask python`.
+    #[arg(long, requires = "all")]
+    without_python: bool,
     /// Further arguments for `cargo nextest run`, such as part of a test's name.
     #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
     nextest: Vec<String>,
@@ -30,7 +33,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     }
     if args.nextest.is_empty() {
         shell::run(&mut cargo(&format!("test --doc --workspace {features}")))?;
-        if args.all {
+        if args.all && !args.without_python {
             python::run(&python::Args { mpi: true, pytest: Vec::new() })?;
         }
     }

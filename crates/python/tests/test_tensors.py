@@ -126,7 +126,9 @@ def test_random_numbers_follow_the_seed_and_have_the_right_moments():
     torch.testing.assert_close(torch.tensor(moments), torch.tensor(expected), rtol=0, atol=0.04)
 
 
-def test_an_op_without_a_lowering_runs_on_the_host_and_warns_once_with_its_line():
+def test_an_op_without_a_lowering_runs_on_the_host_and_warns_once_with_its_line(monkeypatch):
+    # An earlier test may have had this op's one warning.
+    monkeypatch.setattr(meshloom._host.fallbacks, "warned_of", set())
     matrix = torch.tensor([[4.0, 1], [1, 3]])
     x = matrix.to(DEVICE).requires_grad_()
     before = meshloom.metrics()["HostFallbacks"]
