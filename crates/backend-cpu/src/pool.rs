@@ -137,10 +137,16 @@ impl Drop for Block {
 
 /// Working memory for `len` items, each `value`. Running out of it is an error.
 pub(crate) fn filled<T: Clone>(len: usize, value: T) -> Result<Vec<T>> {
+    let mut items = room_for(len)?;
+    items.resize(len, value);
+    Ok(items)
+}
+
+/// An empty vector with room for `len` items, or an error if there is no memory for it.
+pub(crate) fn room_for<T>(len: usize) -> Result<Vec<T>> {
     let mut items = Vec::new();
     let bytes = len.saturating_mul(size_of::<T>());
     items.try_reserve_exact(len).map_err(|_| Error::OutOfMemory { bytes })?;
-    items.resize(len, value);
     Ok(items)
 }
 

@@ -5,13 +5,14 @@
 use std::ops::Range;
 use std::sync::OnceLock;
 
-use meshloom_backend::{Error, Result};
+use meshloom_backend::Result;
 use meshloom_ir::{Direction, WindowDim};
 use meshloom_kernels::{Isa, Window};
 
 use super::{DeviceThreads, Frame};
 use crate::compile::gcd;
 use crate::plan::{Task, WindowWork};
+use crate::pool::room_for;
 
 pub(super) fn run(
     threads: &mut DeviceThreads<'_>,
@@ -208,11 +209,4 @@ impl Members {
             tap = tap.wrapping_add(slide.tap_step);
         }
     }
-}
-
-fn room_for<T>(len: usize) -> Result<Vec<T>> {
-    let mut items = Vec::new();
-    let bytes = len.saturating_mul(size_of::<T>());
-    items.try_reserve_exact(len).map_err(|_| Error::OutOfMemory { bytes })?;
-    Ok(items)
 }
