@@ -26,7 +26,7 @@ pub struct Cpu {
 /// What a device keeps between runs, for whichever program it runs next.
 #[derive(Debug, Default)]
 pub(crate) struct DeviceState {
-    /// CpuBuffer by the run that has the device. The first device's thread pool drives the run's others.
+    /// Held by the run that has the device. The first device's thread pool drives the run's others.
     pub driver: Mutex<ThreadPool>,
     pub resources: Mutex<Resources>,
 }

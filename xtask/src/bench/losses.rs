@@ -17,6 +17,8 @@ pub(super) const BF16: f64 = 3e-2;
 pub(super) enum Losses {
     /// Within this relative error.
     Agree(f64),
+    /// Likewise, but only the first.
+    StartAlike(f64),
     /// The setting that is timed must have had an effect.
     Differ,
     Unrelated,
@@ -35,6 +37,10 @@ impl Losses {
                     let is_close = (found - expected).abs() <= tolerance * expected.abs();
                     ensure!(is_close, "loss {step} is {found}, not {expected}");
                 }
+            }
+            Self::StartAlike(tolerance) => {
+                let first = |losses: &[f64]| Vec::from_iter(losses.first().copied());
+                Self::Agree(tolerance).check(&first(found), &first(expected))?;
             }
             Self::Differ => ensure!(found != expected, "the setting does not change the losses"),
             Self::Unrelated => {}
@@ -55,6 +61,12 @@ mod tests {
         assert!(!check(&[10.0, f64::NAN]));
         assert!(!check(&[10.0]));
         assert!(Losses::Agree(1e-3).check(&[], &[]).is_err());
+    }
+
+    #[test]
+    fn runs_that_start_alike_may_part_later() {
+        assert!(Losses::StartAlike(1e-3).check(&[10.0, 9.0], &[10.0, 8.0]).is_ok());
+        assert!(Losses::StartAlike(1e-3).check(&[11.0, 8.0], &[10.0, 8.0]).is_err());
     }
 
     #[test]

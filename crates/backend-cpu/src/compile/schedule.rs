@@ -182,6 +182,7 @@ impl<'a> Scheduler<'a> {
 /// large. Such a slot, like the squares that are summed to a norm, is gone right after it is written.
 fn transient_slots(draft: &Draft, readers: &[Vec<usize>]) -> Vec<bool> {
     let is_small = |slot: Slot| draft.slots[slot].bytes <= NEGLIGIBLE_BYTES;
+    let writers = draft.writers();
     let mut transient = vec![false; draft.slots.len()];
     // Backwards, so that a slot's readers have been judged before it is.
     for task in draft.tasks.iter().rev() {
@@ -191,7 +192,10 @@ fn transient_slots(draft: &Draft, readers: &[Vec<usize>]) -> Vec<bool> {
                 reads.iter().all(|view| view.slot == slot || is_small(view.slot))
                     && writes.iter().all(|view| transient[view.slot] || is_small(view.slot))
             };
-            transient[slot] = !draft.slots[slot].returned && readers[slot].iter().all(finishes_it);
+            // A slot that is written in parts, as by padding, waits for the last of them.
+            transient[slot] = !draft.slots[slot].returned
+                && writers[slot].len() == 1
+                && readers[slot].iter().all(finishes_it);
         }
     }
     transient

@@ -42,6 +42,21 @@ fn weights_are_updated_in_place_and_gradients_do_not_pile_up() {
 }
 
 #[test]
+fn padding_is_not_filled_long_before_it_is_used() {
+    let mut b = Builder::new();
+    let mut x = b.input(Type::new(DType::F32, [64, 64]));
+    let zero = b.input(Type::scalar(DType::F32));
+    let mut sums = Vec::new();
+    for _ in 0..12 {
+        x = b.dot(x, x, &[], &[(1, 0)]);
+        let padded = b.op(Op::Pad(vec![Padding::edges(0, 64), Padding::default()]), &[x, zero]);
+        sums.push(b.sum(padded, &[0, 1]));
+    }
+    let plan = compile(&b.finish(sums).unwrap(), &[]).unwrap();
+    assert!(plan.arena_bytes < 8 * WEIGHT_BYTES, "{} bytes", plan.arena_bytes);
+}
+
+#[test]
 fn an_update_and_its_norm_are_the_epilogue_of_the_gradient() {
     let plan = step(false);
     assert_eq!(plan.tasks.iter().filter(|task| task.has_epilogue()).count(), 12);

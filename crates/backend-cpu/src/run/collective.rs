@@ -18,6 +18,7 @@ use crate::view::View;
 
 /// Copying this many bytes takes about as long as starting a copy.
 const SMALL_PIECE: usize = 1024;
+const CACHE_LINE: usize = 64;
 
 impl Machine<'_> {
     pub(super) fn collective(
@@ -61,9 +62,14 @@ impl Machine<'_> {
 /// Whether what one member takes from another is too little to be worth a copy of its own.
 fn has_small_pieces(task: &Task, kind: &Collective, members: usize) -> bool {
     let bytes = |views: &[View]| views.iter().map(View::bytes).sum::<usize>();
-    match kind {
-        Collective::AllGather(_) => bytes(&task.reads) < SMALL_PIECE,
-        Collective::ReduceScatter(_) => bytes(&task.writes) < SMALL_PIECE,
+    // A narrow column of the whole tensor is many pieces, and shares its cache lines with others.
+    let is_small = |shard: &View, dim: usize| {
+        let run = shard.shape[dim..].iter().product::<usize>() * shard.dtype.bytes();
+        shard.bytes() < SMALL_PIECE || run < CACHE_LINE
+    };
+    match *kind {
+        Collective::AllGather(dim) => is_small(&task.reads[0], dim),
+        Collective::ReduceScatter(dim) => is_small(&task.writes[0], dim),
         Collective::AllReduce(_) => bytes(&task.reads) / members < SMALL_PIECE,
         // These have no whole tensor that all members share.
         Collective::AllToAll { .. } | Collective::Permute(_) => false,

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use hashbrown::HashMap;
-use meshloom_ir::{Builder, Collective, Direction, Op, Type, Value};
+use meshloom_ir::{Builder, Collective, Direction, Op, Padding, Type, Value};
 use meshloom_mesh::{Axes, Axis};
 use meshloom_sharding::Sharding;
 
@@ -42,6 +42,13 @@ pub(super) fn reshard(
             }
             StepKind::Collective(kind) => {
                 let operand = match kind {
+                    // Zeros, which a backend can leave out of the sums.
+                    Collective::ReduceScatter(dim)
+                        if shape[dim] * axes.size() > b.shape(x)[dim] =>
+                    {
+                        let missing = shape[dim] * axes.size() - b.shape(x)[dim];
+                        b.pad_dim(x, dim, Padding::edges(0, missing as i64), 0)
+                    }
                     Collective::ReduceScatter(split) | Collective::AllToAll { split, .. } => {
                         divisible(b, split)
                     }

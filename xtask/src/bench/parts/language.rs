@@ -69,17 +69,19 @@ pub(super) fn bf16(runner: &Runner<'_>, recorder: &mut Recorder<'_>) -> Result<(
     for model in args.language_models_or(&[GPT2, SMOLLM2]) {
         for layout in args.layouts_or_single() {
             let work = Training::new(args, model, layout);
-            let case = |subject, references| -> Result<Case> {
+            let case = |subject, references, losses| -> Result<Case> {
                 let mut ours = work.meshloom(runner, "meshloom")?;
                 ours.command.args(["--dtype", "bf16"]);
-                let losses = Losses::Agree(losses::BF16);
                 Ok(Case { subject, ours, references, steps: work.steps, losses })
             };
 
             let title = "Training in bf16, against Meshloom in f32";
             let target = if has_instructions { 0.65 } else { 1.05 };
             let in_f32 = vec![work.meshloom(runner, "f32")?];
-            recorder.compare(case(subject(Part::Bf16, title, &work, target), in_f32)?)?;
+            // An update below a weight's last bf16 digit shows at once in f32, and only later in
+            // mixed precision. So the later losses are compared with autocast's alone.
+            let losses = Losses::StartAlike(losses::BF16);
+            recorder.compare(case(subject(Part::Bf16, title, &work, target), in_f32, losses)?)?;
 
             let flags = [work.flags(), vec!["--dtype=bf16".into()]].concat();
             let references = runner.peers(&peers, work.script(), layout, &flags)?;
@@ -88,7 +90,7 @@ pub(super) fn bf16(runner: &Runner<'_>, recorder: &mut Recorder<'_>) -> Result<(
                 let title = "Training in bf16, against PyTorch's autocast";
                 let mut subject = Part::Bf16.subject(title, model, work.setting());
                 subject.target = has_instructions.then_some(0.65);
-                recorder.compare(case(subject, references)?)?;
+                recorder.compare(case(subject, references, Losses::Agree(losses::BF16))?)?;
             }
         }
     }
