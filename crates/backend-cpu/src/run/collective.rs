@@ -14,6 +14,7 @@ use super::shard::Shard;
 use super::strided::Walk;
 use super::{Address, DeviceThreads, Frame, Machine, nth_part, remote};
 use crate::plan::Task;
+use crate::pool::filled;
 use crate::view::View;
 
 /// Copying this many bytes takes about as long as starting a copy.
@@ -71,6 +72,9 @@ fn has_small_pieces(task: &Task, kind: &Collective, members: usize) -> bool {
         Collective::AllGather(dim) => is_small(&task.reads[0], dim),
         Collective::ReduceScatter(dim) => is_small(&task.writes[0], dim),
         Collective::AllReduce(_) => bytes(&task.reads) / members < SMALL_PIECE,
+        Collective::AllToAll { split, concat } if split != concat => {
+            bytes(&task.reads) / members < CACHE_LINE
+        }
         // These have no whole tensor that all members share.
         Collective::AllToAll { .. } | Collective::Permute(_) => false,
     }
@@ -99,7 +103,7 @@ fn transfer_for_all(
         }
         Collective::ReduceScatter(dim) => {
             // Of `u64`, so that it is aligned for any element.
-            let mut sums = vec![0u64; operand.bytes().div_ceil(8)];
+            let mut sums = filled(operand.bytes().div_ceil(8), 0u64)?;
             let sums = Address(sums.as_mut_ptr().cast());
             let sources: Vec<_> = members.iter().map(|member| member.reads[0]).collect();
             let rows = Rows::one(operand.elements());
@@ -112,9 +116,22 @@ fn transfer_for_all(
                 shard.copy_from_whole(sums, member.writes[0]);
             }
         }
-        Collective::AllToAll { .. } | Collective::Permute(_) => {
-            unreachable!("each member moves its own pieces")
+        Collective::AllToAll { split, concat } => {
+            let mut shape = operand.shape.clone();
+            shape[concat] *= members.len();
+            let gathered = View::dense(operand.slot, operand.dtype, &shape);
+            let mut memory = filled(gathered.bytes().div_ceil(8), 0u64)?;
+            let memory = Address(memory.as_mut_ptr().cast());
+            for (index, member) in members.iter().enumerate() {
+                Shard::new(operand, &gathered, concat, index)
+                    .copy_to_whole(member.reads[0], memory);
+            }
+            for (index, member) in members.iter().enumerate() {
+                Shard::new(result, &gathered, split, index)
+                    .copy_from_whole(memory, member.writes[0]);
+            }
         }
+        Collective::Permute(_) => unreachable!("each member moves its own piece"),
     }
     Ok(())
 }
