@@ -8,6 +8,7 @@ mod checkpoints;
 mod control;
 mod custom;
 mod disk_cache;
+mod finetuning;
 mod frozen;
 mod graphs;
 mod indexing;

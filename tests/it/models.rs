@@ -1,6 +1,7 @@
 //! Hugging Face's files, in and out, and generation.
 
 use std::any::Any;
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 use std::sync::Arc;
@@ -108,7 +109,10 @@ fn files_that_do_not_fit_are_named() {
     );
     refuses(json!({ "num_hidden_layers": 3 }), &["9 tensors are left over"]);
     refuses(json!({ "intermediate_size": 81 }), &["gate_proj.weight` is f32[80,48]"]);
-    refuses(json!({ "rope_scaling": { "type": "yarn" } }), &["rope_scaling.rope_type", "yarn"]);
+    refuses(
+        json!({ "rope_scaling": { "type": "longrope" } }),
+        &["rope_scaling.rope_type", "longrope"],
+    );
     refuses(json!({ "hidden_act": "mish" }), &["`hidden_act`", "mish"]);
     refuses(json!({ "hidden_size": "48" }), &["config.json", "`hidden_size`"]);
     refuses(json!({ "num_hidden_layers": 1u64 << 40 }), &["`num_hidden_layers`"]);
@@ -204,7 +208,7 @@ fn an_export_has_the_original_names_and_the_trained_weights() {
 
 #[test]
 fn cached_generation_equals_rereading_the_text_and_compiles_twice() {
-    for name in ["tiny-gpt2", "tiny-llama"] {
+    for name in ["tiny-gpt2", "tiny-llama", "tiny-gemma3"] {
         let mesh = start("fsdp=2,tensor=2");
         let model = load(&fixture(name)).unwrap();
         let sharded = model.shard(&mesh, &model.layout(&mesh)).unwrap();
@@ -219,8 +223,54 @@ fn cached_generation_equals_rereading_the_text_and_compiles_twice() {
         let text = Tensor::new([1, 14], &[&[9, 8, 7], &greedy[..11]].concat());
         assert_values(&model.logits(&text).argmax(-1).slice(1, 2..14), greedy.clone());
         assert_ne!(Vec::from_iter(generate(2.0)), greedy);
-        assert_says(Generator::greedy(&model, &mesh, &[1], 99), &["positions"]);
+        assert_says(Generator::greedy(&model, &mesh, &[1], 999), &["positions"]);
     }
+}
+
+#[test]
+fn top_k_and_top_p_draw_from_the_likeliest_tokens_alone() {
+    let mesh = start("tensor=2");
+    let model = load(&fixture("tiny-llama")).unwrap();
+    let chances = values(&model.logits(&ints([9, 8]).unsqueeze(0)).slice(1, 1..2).softmax(-1));
+    let mut ranked: Vec<u32> = (0..chances.len() as u32).collect();
+    ranked.sort_by(|&a, &b| chances[b as usize].total_cmp(&chances[a as usize]));
+    let drawn = |limit: &dyn Fn(Generator) -> Generator| -> BTreeSet<u32> {
+        let generator =
+            |seed| Generator::greedy(&model, &mesh, &[9, 8], 1).unwrap().sampling(1.0, seed);
+        (0..16).map(|seed| limit(generator(seed)).next().unwrap().unwrap()).collect()
+    };
+    let likeliest = |count: usize| BTreeSet::from_iter(ranked[..count].iter().copied());
+    assert_eq!(drawn(&|generator| generator.top_k(2)), likeliest(2));
+    let just_past_one = chances[ranked[0] as usize] * 1.01;
+    assert_eq!(drawn(&|generator| generator.top_p(just_past_one)), likeliest(2));
+    assert_eq!(drawn(&|generator| generator.top_p(1e-30)), likeliest(1));
+}
+
+#[test]
+fn a_head_that_differs_from_its_tied_embedding_is_kept() {
+    start("x=1");
+    let with_head = |factor: f64, is_tied: bool| {
+        variant("tiny-gpt2", json!({ "tie_word_embeddings": is_tied }), |all| {
+            let (_, table) = all.last().unwrap();
+            let head = Literal::from_fn(table.ty().clone(), |at| table.get(at).float() * factor);
+            all.push(("lm_head.weight".into(), head));
+        })
+    };
+    let model = |factor, is_tied| load(with_head(factor, is_tied).path()).unwrap();
+    assert_eq!(logits(&model(2.0, true)), logits(&model(2.0, false)));
+    assert!(model(1.0, true).matching("lm_head.weight").is_err());
+}
+
+#[test]
+fn a_scaled_rope_reaches_further() {
+    start("x=1");
+    let positions = |rope: Value| {
+        let settings = json!({ "max_position_embeddings": 64, "rope_parameters": rope });
+        load(variant("tiny-llama", settings, |_| ()).path()).unwrap().positions()
+    };
+    assert_eq!(positions(json!({ "rope_type": "linear", "factor": 4 })), 256);
+    let yarn = json!({ "rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 32 });
+    assert_eq!(positions(yarn), 128);
 }
 
 #[test]

@@ -19,8 +19,10 @@ pub(crate) fn runs(model: &str) -> Vec<(Recipe, [Vec<f64>; 2])> {
         let number = |key: &str| run[key].as_f64().unwrap();
         let mut recipe =
             Recipe::new(ModelSource::HuggingFace(fixture(model).display().to_string()));
-        (recipe.data, recipe.order) =
-            (Dataset::File(fixture(model).join("tokens.npy")), Order::Sequential);
+        let data = run["data"].as_str().unwrap_or("tokens.npy");
+        recipe.data = Dataset::File(fixture(model).join(data));
+        recipe.order = Order::Sequential;
+        recipe.epochs = run["epochs"].as_u64().map(|epochs| epochs as usize);
         [recipe.batch, recipe.seq, recipe.steps] =
             ["batch", "seq", "steps"].map(|key| number(key) as usize);
         [recipe.rate, recipe.weight_decay, recipe.clip] =
@@ -36,7 +38,7 @@ pub(crate) fn runs(model: &str) -> Vec<(Recipe, [Vec<f64>; 2])> {
     runs.iter().map(run).collect()
 }
 
-fn reports(recipe: &Recipe, axes: &str) -> meshloom::train::Result<Vec<StepReport>> {
+pub(crate) fn reports(recipe: &Recipe, axes: &str) -> meshloom::train::Result<Vec<StepReport>> {
     let mut trainer = Trainer::new(recipe.clone(), &start(axes))?;
     let steps = std::iter::from_fn(|| trainer.step().transpose()).collect::<Result<_, _>>()?;
     assert_eq!(trainer.finish()?.traces, 1);

@@ -116,7 +116,7 @@ impl TensorFile {
     }
 
     /// The XXH3 hash of a tensor's bytes.
-    pub(crate) fn checksum(&self, name: &str) -> Result<u64> {
+    pub fn checksum(&self, name: &str) -> Result<u64> {
         const PIECE_BYTES: usize = 1 << 20;
         let Entry { ty, offset } = self.entry(name)?;
         let mut hasher = xxhash_rust::xxh3::Xxh3::new();
@@ -191,6 +191,11 @@ fn read_header(file: &File) -> io::Result<BTreeMap<String, Entry>> {
     let mut length = [0; 8];
     if size >= 8 {
         file.read_exact_at(&mut length, 0)?;
+    }
+    if &length == b"version " {
+        return Err(io::Error::other(
+            "it is a Git LFS pointer; fetch the file with `git lfs pull`",
+        ));
     }
     let length = u64::from_le_bytes(length);
     if length > LONGEST_HEADER || 8 + length > size {

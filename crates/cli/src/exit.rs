@@ -38,6 +38,14 @@ pub(crate) fn print(text: impl Display) -> Result<()> {
     writeln!(io::stdout(), "{}", text.to_string().trim_end()).map_err(failure)
 }
 
+/// Likewise the start of a line, at once.
+pub(crate) fn print_part(text: &str) -> Result<()> {
+    if is_silent() {
+        return Ok(());
+    }
+    write!(io::stdout(), "{text}").and_then(|()| io::stdout().flush()).map_err(failure)
+}
+
 /// Prints a line on standard error. If that is closed, there is nobody to tell.
 pub(crate) fn note(text: impl Display) {
     if !is_silent() {

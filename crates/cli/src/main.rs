@@ -6,9 +6,11 @@ mod flags;
 mod generate;
 mod logging;
 mod plan;
+mod plot;
 mod program;
 mod recipe;
 mod run;
+mod run_flags;
 mod schedule;
 mod shards;
 mod train;
@@ -35,7 +37,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Train(Box<train::Args>),
-    Generate(generate::Args),
+    Generate(Box<generate::Args>),
     Run(run::Args),
     Plan(Box<plan::Args>),
     Schedule(schedule::Args),

@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
+use meshloom::models::LoraOptions;
 use meshloom::train::{ModelSource, OptimizerKind, Recipe};
 use meshloom::{DType, Spec};
 
@@ -14,6 +15,9 @@ pub(crate) struct StepFlags {
     /// A Hugging Face id or folder, or `stacked-linear` [default: a small built-in model]
     #[arg(long, value_name = "ID|DIR")]
     pub(crate) model: Option<String>,
+    /// The branch, tag or commit of a model on the Hub [default: main]
+    #[arg(long, requires = "model")]
+    revision: Option<String>,
     /// The width of `stacked-linear` [default: 512]
     #[arg(long)]
     width: Option<usize>,
@@ -23,12 +27,36 @@ pub(crate) struct StepFlags {
     /// The tokens of a row [default: 128]
     #[arg(long)]
     seq: Option<usize>,
+    /// Let several examples or documents share a row, without seeing each other
+    #[arg(long)]
+    pack: bool,
+    /// Freeze the model, and train new LoRA adapters of this rank
+    #[arg(long, value_name = "RANK", conflicts_with = "adapter")]
+    lora: Option<usize>,
+    /// An adapter's output is scaled by this over the rank [default: 8]
+    #[arg(long, value_name = "ALPHA", requires = "lora")]
+    lora_alpha: Option<f64>,
+    /// The rate of dropout on an adapter's input [default: 0]
+    #[arg(long, value_name = "RATE", requires = "lora")]
+    lora_dropout: Option<f64>,
+    /// The layers to adapt, as in `q_proj,v_proj` [default: every linear layer but the head]
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', requires = "lora")]
+    lora_targets: Vec<String>,
+    /// Freeze the model, and train the adapters of this peft folder
+    #[arg(long, value_name = "ID|DIR")]
+    adapter: Option<String>,
+    /// Do not train what matches, as in 'layers.0.**'; any number of times
+    #[arg(long, value_name = "PATTERN")]
+    freeze: Vec<String>,
     /// How gradients become updates [default: adamw]
     #[arg(long)]
     optimizer: Option<Optimizer>,
-    /// The weight decay of every parameter [default: 0.01]
+    /// The weight decay of every trained parameter [default: 0.01]
     #[arg(long, value_name = "RATE")]
     weight_decay: Option<f64>,
+    /// No weight decay for what matches, as in '**norm.weight'; any number of times
+    #[arg(long, value_name = "PATTERN")]
+    no_decay: Vec<String>,
     /// The limit on the gradients' global norm; 0 is none [default: 1]
     #[arg(long, value_name = "NORM")]
     clip: Option<f64>,
@@ -65,9 +93,18 @@ enum Optimizer {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Precision {
+pub(crate) enum Precision {
     F32,
     Bf16,
+}
+
+impl From<Precision> for DType {
+    fn from(precision: Precision) -> Self {
+        match precision {
+            Precision::F32 => Self::F32,
+            Precision::Bf16 => Self::BF16,
+        }
+    }
 }
 
 impl StepFlags {
@@ -91,10 +128,19 @@ impl StepFlags {
         recipe.weight_decay = self.weight_decay.unwrap_or(recipe.weight_decay);
         recipe.clip = self.clip.unwrap_or(recipe.clip);
         recipe.dropout = self.dropout;
-        recipe.dtype = match self.dtype {
-            Precision::F32 => DType::F32,
-            Precision::Bf16 => DType::BF16,
-        };
+        recipe.dtype = self.dtype.into();
+        recipe.revision.clone_from(&self.revision);
+        recipe.pack = self.pack;
+        recipe.lora = self.lora.map(|rank| {
+            let mut lora = LoraOptions::new(rank);
+            lora.alpha = self.lora_alpha.unwrap_or(lora.alpha);
+            lora.dropout = self.lora_dropout.unwrap_or(lora.dropout);
+            lora.targets = self.lora_targets.iter().map(|name| name.trim().into()).collect();
+            lora
+        });
+        recipe.adapter.clone_from(&self.adapter);
+        recipe.freeze.clone_from(&self.freeze);
+        recipe.no_decay.clone_from(&self.no_decay);
         recipe.rules.clone_from(&self.shard);
         recipe.zero1 = self.zero1;
         recipe.compiler.remat = self.remat;

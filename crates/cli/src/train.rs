@@ -1,22 +1,21 @@
 //! `meshloom train`.
 
 use std::mem::ManuallyDrop;
-use std::path::PathBuf;
 
 use anyhow::Result;
-use clap::ValueEnum;
 use indicatif::{HumanBytes, HumanCount, ProgressBar, ProgressDrawTarget, ProgressStyle};
 use meshloom::Runtime;
 use meshloom::mesh::MeshShape;
-use meshloom::train::data::Order;
 use meshloom::train::{
-    Dataset, ModelSource, Recipe, Resumed, StepReport, StopSignals, Summary, Trainer, axis_traffic,
+    EventLog, ModelSource, Recipe, Resumed, StepReport, StopSignals, Summary, Trainer, axis_traffic,
 };
 use serde_json::json;
 
 use crate::exit::{is_silent, note, print};
 use crate::flags::{BackendFlags, MeshFlags, SearchFlags};
+use crate::plot::plot;
 use crate::recipe::StepFlags;
+use crate::run_flags::RunFlags;
 
 /// Train or fine-tune a model on a mesh
 ///
@@ -26,6 +25,7 @@ use crate::recipe::StepFlags;
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  meshloom train\n  \
     meshloom train --model HuggingFaceTB/SmolLM2-135M --data notes.txt --mesh fsdp=2,tensor=2\n  \
+    meshloom train --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.parquet --pack --lora 16 --epochs 2 --export tuned\n  \
     meshloom train --mesh stage=2 --microbatches 4 --checkpoint-dir runs/first --resume")]
 pub(crate) struct Args {
     #[command(flatten)]
@@ -40,103 +40,9 @@ pub(crate) struct Args {
     backend: BackendFlags,
 }
 
-/// What matters to a run, and not to the program of its step.
-#[derive(clap::Args)]
-#[command(next_help_heading = "Run")]
-pub(crate) struct RunFlags {
-    /// Ignore the model's weights, and draw new ones
-    #[arg(long)]
-    from_scratch: bool,
-    /// Token ids (.npy, .bin), JSON Lines (.jsonl), any text, or `synthetic` [default: built-in text]
-    #[arg(long, value_name = "FILE|synthetic")]
-    data: Option<PathBuf>,
-    /// The order of the rows [default: shuffled, and sequential for `synthetic`]
-    #[arg(long)]
-    order: Option<RowOrder>,
-    /// The steps of the run, resumed ones included [default: 100]
-    #[arg(long)]
-    steps: Option<usize>,
-    /// Decides the initial weights, the order of the rows and the dropout masks
-    #[arg(long, default_value_t = 0)]
-    seed: u64,
-    /// The highest learning rate [default: 1e-4]
-    #[arg(long, value_name = "RATE")]
-    lr: Option<f64>,
-    /// How the rate changes after the warm-up
-    #[arg(long, default_value = "constant")]
-    lr_schedule: RateSchedule,
-    /// The steps over which the rate rises
-    #[arg(long, value_name = "STEPS", default_value_t = 0)]
-    warmup: usize,
-    /// Keep this fraction of the data out of training, and report its loss
-    #[arg(long, value_name = "FRACTION", default_value_t = 0.0)]
-    held_out: f64,
-    /// Evaluate the held-out data this often, and not only at the end
-    #[arg(long, value_name = "STEPS", default_value_t = 0)]
-    eval_every: usize,
-    /// The most held-out batches that one evaluation reads
-    #[arg(long, value_name = "COUNT", default_value_t = 16)]
-    eval_batches: usize,
-    /// Where checkpoints go; the last step is always saved
-    #[arg(long, value_name = "DIR")]
-    checkpoint_dir: Option<PathBuf>,
-    /// Save this often, in the background
-    #[arg(long, value_name = "STEPS", default_value_t = 0)]
-    save_every: usize,
-    /// How many checkpoints to keep
-    #[arg(long, value_name = "COUNT", default_value_t = 3)]
-    keep_last: usize,
-    /// Go on from the newest good checkpoint, on any mesh
-    #[arg(long)]
-    resume: bool,
-    /// Write the trained model as a Hugging Face folder, in place of any model there
-    #[arg(long, value_name = "DIR")]
-    export: Option<PathBuf>,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum RowOrder {
-    Shuffled,
-    Sequential,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum RateSchedule {
-    Constant,
-    Cosine,
-}
-
-impl RunFlags {
-    pub(crate) fn apply(&self, recipe: &mut Recipe) {
-        recipe.data = match &self.data {
-            None => Dataset::BuiltIn,
-            Some(name) if name.as_os_str() == "synthetic" => Dataset::Synthetic,
-            Some(path) => Dataset::File(path.clone()),
-        };
-        recipe.order = match (self.order, &recipe.data) {
-            (Some(RowOrder::Sequential), _) | (None, Dataset::Synthetic) => Order::Sequential,
-            _ => Order::Shuffled,
-        };
-        recipe.from_scratch = self.from_scratch;
-        recipe.seed = self.seed;
-        recipe.steps = self.steps.unwrap_or(recipe.steps);
-        recipe.rate = self.lr.unwrap_or(recipe.rate);
-        recipe.cosine = self.lr_schedule == RateSchedule::Cosine;
-        recipe.warmup = self.warmup;
-        recipe.held_out = self.held_out;
-        recipe.eval_every = self.eval_every;
-        recipe.eval_batches = self.eval_batches;
-        recipe.save_every = self.save_every;
-        recipe.keep_last = self.keep_last;
-        recipe.resume = self.resume;
-        recipe.checkpoint_dir = self.checkpoint_dir.clone();
-        recipe.export = self.export.clone();
-    }
-}
-
 pub(crate) fn run(args: &Args, json: bool) -> Result<()> {
     let mut recipe = args.step.recipe()?;
-    args.run.apply(&mut recipe);
+    args.run.apply(&mut recipe)?;
     args.backend.run(|runtime| {
         let given = args.mesh.mesh.clone().or(runtime.settings().mesh.clone());
         recipe.compiler.auto = runtime.is_auto();
@@ -150,22 +56,84 @@ pub(crate) fn run(args: &Args, json: bool) -> Result<()> {
         };
         let shape = runtime.client().target().arrange(&shape, axis_traffic)?;
         let mesh = args.mesh.on(&shape, runtime)?;
-        let steps = recipe.steps;
         let tokens = recipe.batch.saturating_mul(recipe.seq);
+        let evaluates = recipe.has_held_out_data();
         let trainer = Trainer::new(recipe, &mesh)?;
-        if let Some(resumed) = trainer.resumed() {
-            note_resumed(resumed);
+        let log_dir = args.run.log_dir.as_ref().filter(|_| !is_silent());
+        let log = log_dir.map(|folder| EventLog::create(folder, trainer.steps_done())).transpose();
+        let log =
+            runtime.fail_together("opening the log", log, meshloom::train::Error::is_failure)?;
+        introduce(&trainer, runtime, json)?;
+
+        let mut output = Output { json, log, losses: Vec::new(), initial_held_out_loss: None };
+        if evaluates && trainer.steps_done() == 0 {
+            output.start(trainer.evaluate()?.loss)?;
         }
-        if !json {
-            let count = HumanCount(trainer.parameters() as u64);
-            let backend = runtime.client().name();
-            print(format!(
-                "Training {count} parameters on the mesh {} ({backend})",
-                trainer.mesh()
-            ))?;
-        }
-        train(trainer, steps, tokens, json)
+        train(trainer, tokens, output)
     })
+}
+
+/// Says what the run has read, and what it trains.
+fn introduce(trainer: &Trainer, runtime: &Runtime, json: bool) -> Result<()> {
+    match trainer.data_summary() {
+        Some(summary) if json => note(summary),
+        Some(summary) => print(summary)?,
+        None => {}
+    }
+    if let Some(resumed) = trainer.resumed() {
+        note_resumed(resumed);
+    }
+    if json {
+        return Ok(());
+    }
+    let [trained, all] = [trainer.trained_parameters(), trainer.parameters()];
+    let mut count = HumanCount(all as u64).to_string();
+    if trained < all {
+        count = format!("{} of {count}", HumanCount(trained as u64));
+    }
+    let backend = runtime.client().name();
+    print(format!("Training {count} parameters on the mesh {} ({backend})", trainer.mesh()))
+}
+
+/// Where the figures of the steps go.
+struct Output {
+    json: bool,
+    log: Option<EventLog>,
+    losses: Vec<f32>,
+    /// In JSON it waits for the first step's line, so that every line but the last is a step.
+    initial_held_out_loss: Option<f32>,
+}
+
+impl Output {
+    fn start(&mut self, held_out_loss: f32) -> Result<()> {
+        self.initial_held_out_loss = Some(held_out_loss);
+        if let Some(log) = &mut self.log {
+            log.scalar(0, "eval/loss", held_out_loss)?;
+        }
+        if self.json {
+            Ok(())
+        } else {
+            print(format!("step {:>5}  held-out loss {held_out_loss:.4}", 0))
+        }
+    }
+
+    fn step(&mut self, report: &StepReport, steps: usize) -> Result<()> {
+        self.losses.push(report.loss);
+        if let Some(log) = &mut self.log {
+            log.step(report)?;
+        }
+        let StepReport { step, loss, grad_norm, held_out_loss, .. } = *report;
+        if self.json {
+            return print(json_line(report, self.initial_held_out_loss.take()));
+        }
+        let is_milestone = step == 1 || step == steps || step.is_multiple_of(steps.div_ceil(10));
+        let line = format!("step {step:>5}  loss {loss:.4}  gradient norm {grad_norm:.3}");
+        match held_out_loss {
+            Some(loss) => print(format!("{line}  held-out loss {loss:.4}")),
+            None if is_milestone => print(line),
+            None => Ok(()),
+        }
+    }
 }
 
 /// How many devices a run takes if no flag says: one a process, or all under auto-sharding.
@@ -176,8 +144,10 @@ fn usual_devices(recipe: &Recipe, runtime: &Runtime) -> usize {
     if recipe.model == ModelSource::BuiltIn { devices.max(2) } else { devices }
 }
 
-/// Runs up to step `steps`, or until it is asked to stop, and saves. A step has `tokens` tokens.
-fn train(mut trainer: Trainer, steps: usize, tokens: usize, json: bool) -> Result<()> {
+/// Runs up to the last step, or until it is asked to stop, and saves. A step has `tokens` tokens.
+fn train(mut trainer: Trainer, tokens: usize, mut output: Output) -> Result<()> {
+    let steps = trainer.steps();
+    let first_step = trainer.steps_done() + 1;
     // A signal that comes after the save must not change the exit status.
     let signals = ManuallyDrop::new(StopSignals::listen()?);
     let bar = progress_bar(trainer.steps_done(), steps)?;
@@ -196,16 +166,10 @@ fn train(mut trainer: Trainer, steps: usize, tokens: usize, json: bool) -> Resul
         let StepReport { step, loss, seconds, .. } = report;
         bar.set_message(format!("loss {loss:.4}, {:.0} tokens/s", tokens as f64 / seconds));
         bar.inc(1);
-        let is_milestone = step == 1 || step == steps || step.is_multiple_of(steps.div_ceil(10));
-        if json || is_milestone || report.held_out_loss.is_some() {
-            outcome = bar.suspend(|| print(step_line(&report, json)));
-        }
+        outcome = bar.suspend(|| output.step(&report, steps));
         if trainer.any_process(outcome.is_err() || signals.received())? {
-            let reason = if outcome.is_err() {
-                "standard output cannot be written"
-            } else {
-                "a signal asked"
-            };
+            let reason =
+                if outcome.is_err() { "its output cannot be written" } else { "a signal asked" };
             if !is_silent() {
                 bar.suspend(|| {
                     tracing::warn!("stopping after step {step} of {steps}, as {reason}")
@@ -217,7 +181,10 @@ fn train(mut trainer: Trainer, steps: usize, tokens: usize, json: bool) -> Resul
     bar.finish_and_clear();
     let summary = trainer.finish()?;
     outcome?;
-    print(summary_line(&summary, json))
+    if let Some(plot) = plot(&output.losses, first_step).filter(|_| !output.json) {
+        print(plot)?;
+    }
+    print(summary_line(&summary, output.json))
 }
 
 /// The trainer has warned of the changes that affect training, and this names the others.
@@ -239,16 +206,20 @@ fn progress_bar(done: usize, steps: usize) -> Result<ProgressBar> {
     Ok(bar)
 }
 
-fn step_line(report: &StepReport, json: bool) -> String {
-    let StepReport { step, loss, grad_norm, seconds, held_out_loss, .. } = *report;
-    if !json {
-        let held_out =
-            held_out_loss.map(|loss| format!("  held-out loss {loss:.4}")).unwrap_or_default();
-        return format!("step {step:>5}  loss {loss:.4}  gradient norm {grad_norm:.3}{held_out}");
+fn json_line(report: &StepReport, initial_held_out_loss: Option<f32>) -> String {
+    let mut line = json!({
+        "step": report.step,
+        "loss": report.loss,
+        "grad_norm": report.grad_norm,
+        "seconds": report.seconds,
+        "counted_tokens": report.counted_tokens,
+        "lr": report.rate,
+        "epoch": report.epoch,
+    });
+    if let Some(loss) = initial_held_out_loss {
+        line["initial_held_out_loss"] = loss.into();
     }
-    let mut line =
-        json!({ "step": step, "loss": loss, "grad_norm": grad_norm, "seconds": seconds });
-    if let Some(loss) = held_out_loss {
+    if let Some(loss) = report.held_out_loss {
         line["held_out_loss"] = loss.into();
     }
     line.to_string()

@@ -28,6 +28,10 @@ pub enum Error {
     Setting { file: String, key: String, cause: String },
     #[error("the tokenizer failed: {0}")]
     Tokenizer(String),
+    #[error("the chat template {0}")]
+    ChatTemplate(String),
+    #[error("the model `{model}` has no revision `{revision}`")]
+    UnknownRevision { model: String, revision: String },
     #[error("the weights of `{model}` do not fit the model:\n  {problem}")]
     Weights { model: String, problem: String },
     /// A prompt or a sequence that the model cannot take.

@@ -11,6 +11,8 @@ use crate::weights::shards_in;
 use crate::{Error, Repo, Result};
 
 pub(crate) const WEIGHTS: &str = "model.safetensors";
+pub(crate) const ADAPTER_CONFIG: &str = "adapter_config.json";
+pub(crate) const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
 const TOKENIZER: &str = "tokenizer.json";
 
 /// What transformers reads beside the weights and `config.json`.
@@ -71,6 +73,9 @@ pub(crate) fn companions(origin: Option<&Repo>) -> Result<Files> {
             }
         }
     }
+    if hub_answers && let Err(error) = origin.fetch_folder(TEMPLATES) {
+        tracing::warn!("the export gets only the cached `{TEMPLATES}` of `{origin}`: {error}");
+    }
     if let Some(folder) = origin.local_path(TEMPLATES).filter(|path| path.is_dir()) {
         for name in names(&folder).map_err(|error| Error::file(&folder, error))? {
             let path = folder.join(&name);
@@ -122,6 +127,12 @@ pub(crate) fn of_model(folder: &Path) -> Result<Vec<String>> {
     };
     let all = names(folder).map_err(|error| Error::file(folder, error))?;
     Ok(all.into_iter().filter_map(|name| name.into_string().ok()).filter(belongs).collect())
+}
+
+/// The names in `folder` that belong to an adapter.
+pub(crate) fn of_adapter(folder: &Path) -> Vec<String> {
+    let usual = [ADAPTER_CONFIG, ADAPTER_WEIGHTS, "adapter_model.bin"];
+    usual.into_iter().filter(|name| folder.join(name).exists()).map(String::from).collect()
 }
 
 impl WeightFormat {

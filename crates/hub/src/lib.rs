@@ -1,4 +1,5 @@
-//! Hugging Face's model folders: the Hub client, `config.json`, weights and tokenizers.
+//! Hugging Face's model folders: the Hub client, `config.json`, weights, tokenizers and chat
+//! templates.
 //!
 //! This crate knows no architecture. The features `download` and `tokenizer`, which are on by
 //! default, bring in TLS and the `tokenizers` crate.
@@ -20,12 +21,20 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod cache;
+#[cfg(feature = "tokenizer")]
+mod chat;
+#[cfg(feature = "download")]
+mod client;
 mod config;
 #[cfg(feature = "download")]
 mod download;
 mod error;
 mod export;
 mod files;
+mod foreign;
+#[cfg(feature = "tokenizer")]
+mod jinja;
 mod replace;
 mod repo;
 mod text;
@@ -33,11 +42,14 @@ mod text;
 mod tokenizer;
 mod weights;
 
+#[cfg(feature = "tokenizer")]
+pub use chat::{Chat, ChatTemplate};
 pub use config::Config;
 pub use error::{Error, Result};
 pub use export::Export;
+pub use foreign::foreign_format;
 pub use repo::Repo;
 pub use text::TextReader;
 #[cfg(feature = "tokenizer")]
-pub use tokenizer::Tokenizer;
+pub use tokenizer::{Token, Tokenizer};
 pub use weights::{Stored, Weights};

@@ -1,21 +1,22 @@
 //! Finding a model's files, in a folder or on the Hugging Face Hub.
 
+use std::fmt;
 use std::path::{Component, Path, PathBuf};
-use std::{env, fmt, fs};
 
+use crate::cache::{Cache, variable};
 #[cfg(feature = "download")]
-use crate::download::download;
+use crate::download::{download, list};
 use crate::{Config, Error, Result, replace};
 
 /// Where a model's files are: a folder, or a repository on the Hugging Face Hub.
 ///
-/// Downloads share the cache of Hugging Face's own tools, and obey `HF_HOME`, `HF_HUB_CACHE`,
+/// Downloads share the cache of Hugging Face's own tools, and obey their variables, such as `HF_HOME`,
 /// `HF_ENDPOINT`, `HF_TOKEN` and `HF_HUB_OFFLINE`. A cached file is used without asking the Hub.
 #[derive(Clone, Debug)]
 pub struct Repo {
     name: String,
-    /// The repository's folder in the cache, unless `name` is itself a folder.
-    cache: Option<PathBuf>,
+    /// There is none if `name` is itself a folder.
+    cache: Option<Cache>,
 }
 
 impl Repo {
@@ -32,9 +33,18 @@ impl Repo {
         {
             return Err(Error::UnknownModel(name.into()));
         }
-        let hub = env::var_os("HF_HUB_CACHE").map_or_else(|| home().join("hub"), PathBuf::from);
-        let cache = hub.join(format!("models--{}", name.replace('/', "--")));
-        Ok(Self { name: name.into(), cache: Some(cache) })
+        Ok(Self { name: name.into(), cache: Some(Cache::of(name)) })
+    }
+
+    /// The same repository at a branch, a tag or a commit, in place of `main`. A folder has none.
+    pub fn at_revision(mut self, revision: &str) -> Result<Self> {
+        match &mut self.cache {
+            Some(cache) if is_inside(revision) => cache.revision = revision.into(),
+            _ => {
+                return Err(Error::UnknownRevision { model: self.name, revision: revision.into() });
+            }
+        }
+        Ok(self)
     }
 
     /// The model's `config.json`.
@@ -42,21 +52,56 @@ impl Repo {
         Config::read(&self.get(replace::CONFIG)?)
     }
 
+    /// The ids at which generation stops: those of `generation_config.json`, or else of `config.json`.
+    pub fn end_tokens(&self) -> Result<Vec<u32>> {
+        let ids = match self.find("generation_config.json") {
+            Ok(Some(path)) => Config::read(&path)?.end_of_text()?,
+            Ok(None) => Vec::new(),
+            // A cached model is still of use when the Hub is out of reach.
+            Err(error @ Error::Download { .. }) => {
+                tracing::warn!(
+                    "generation stops at the end tokens of `config.json` alone: {error}"
+                );
+                Vec::new()
+            }
+            Err(error) => return Err(error),
+        };
+        if ids.is_empty() { self.config()?.end_of_text() } else { Ok(ids) }
+    }
+
     /// The local path of `file`, which must exist.
     pub fn get(&self, file: &str) -> Result<PathBuf> {
         let missing = || Error::MissingFile { model: self.name.clone(), file: file.into() };
-        self.find(file)?.ok_or_else(missing)
+        match self.find(file)? {
+            Some(path) => Ok(path),
+            None if self.cache.is_some() && is_offline() => {
+                let cause = format!("its `{file}` is not cached, and HF_HUB_OFFLINE is set");
+                Err(Error::file(self.name.as_ref(), cause))
+            }
+            None => Err(missing()),
+        }
     }
 
     /// The local path of `file`, downloaded if need be, or `None` if the model lacks it.
     pub fn find(&self, file: &str) -> Result<Option<PathBuf>> {
-        if !Path::new(file).components().all(|part| matches!(part, Component::Normal(_))) {
+        if !is_inside(file) {
             return Err(Error::file(file.as_ref(), "it lies outside the model's folder"));
         }
         match (self.at_hand(file), &self.cache) {
-            (None, Some(cache)) if !is_offline() => download(&self.name, cache, file),
+            (None, Some(cache)) if !is_offline() && !cache.is_known_to_lack(file) => {
+                download(&self.name, cache, file)
+            }
             (found, _) => Ok(found),
         }
+    }
+
+    /// Downloads the files in `folder`, if the model is on the Hub and has it.
+    pub(crate) fn fetch_folder(&self, folder: &str) -> Result<()> {
+        let Some(cache) = self.cache.as_ref().filter(|_| !is_offline()) else { return Ok(()) };
+        for file in list(&self.name, cache, folder)? {
+            self.find(&file)?;
+        }
+        Ok(())
     }
 
     /// The path of `file` if it is on this machine already.
@@ -68,7 +113,7 @@ impl Repo {
     pub(crate) fn local_path(&self, name: &str) -> Option<PathBuf> {
         match &self.cache {
             None => replace::locate(self.name.as_ref(), name),
-            Some(cache) => Some(cache.join("snapshots").join(cached_commit(cache)?).join(name)),
+            Some(cache) => Some(cache.snapshot(&cache.commit()?).join(name)),
         }
     }
 }
@@ -80,25 +125,23 @@ impl fmt::Display for Repo {
 }
 
 #[cfg(not(feature = "download"))]
-fn download(model: &str, _cache: &Path, file: &str) -> Result<Option<PathBuf>> {
+fn download(model: &str, _cache: &Cache, file: &str) -> Result<Option<PathBuf>> {
     let cause = "this program was built without the feature `download` of `meshloom-hub`".into();
     Err(Error::Download { url: format!("{model}/{file}"), cause })
 }
 
-pub(crate) fn cached_commit(cache: &Path) -> Option<String> {
-    commit_name(fs::read_to_string(cache.join("refs/main")).ok()?.trim())
+#[cfg(not(feature = "download"))]
+fn list(model: &str, cache: &Cache, folder: &str) -> Result<Vec<String>> {
+    download(model, cache, folder).map(|_| Vec::new())
 }
 
-pub(crate) fn commit_name(text: &str) -> Option<String> {
-    (!text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric())).then(|| text.into())
+/// Whether `path` names something within the folder that it is joined to.
+fn is_inside(path: &str) -> bool {
+    !path.is_empty()
+        && Path::new(path).components().all(|part| matches!(part, Component::Normal(_)))
 }
 
 fn is_offline() -> bool {
-    env::var("HF_HUB_OFFLINE").is_ok_and(|value| !matches!(&*value, "" | "0" | "false"))
-}
-
-pub(crate) fn home() -> PathBuf {
-    let user_cache = || env::home_dir().unwrap_or_default().join(".cache");
-    let cache = env::var_os("XDG_CACHE_HOME").map_or_else(user_cache, PathBuf::from);
-    env::var_os("HF_HOME").map_or_else(|| cache.join("huggingface"), PathBuf::from)
+    let value = variable("HF_HUB_OFFLINE").or_else(|| variable("TRANSFORMERS_OFFLINE"));
+    value.is_some_and(|value| matches!(&*value.to_uppercase(), "1" | "ON" | "YES" | "TRUE"))
 }

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use encoding_rs_io::{DecodeReaderBytes, DecodeReaderBytesBuilder};
 
-use crate::{Error, Result};
+use crate::{Error, Result, foreign_format};
 
 /// The most decoded bytes that one piece reads, which bounds the memory for a file of any size.
 const PIECE_BYTES: u64 = 1 << 16;
@@ -32,9 +32,13 @@ pub struct TextReader {
     previous: char,
 }
 
+// Nothing of a reader is used after its source has panicked.
+impl std::panic::UnwindSafe for TextReader {}
+impl std::panic::RefUnwindSafe for TextReader {}
+
 /// A file that counts the bytes read from it. A pipe has no position to ask for.
 struct CountedFile {
-    file: File,
+    file: Box<dyn Read + Send + Sync>,
     count: Arc<AtomicU64>,
 }
 
@@ -50,12 +54,17 @@ impl TextReader {
     /// Opens the file at `path`.
     pub fn open(path: &Path) -> Result<Self> {
         let file = File::open(path).map_err(|error| Error::file(path, error))?;
+        Ok(Self::new(path, file))
+    }
+
+    /// Reads from `source`, such as a decompressor. Errors say that the text is at `path`.
+    pub fn new(path: &Path, source: impl Read + Send + Sync + 'static) -> Self {
         let bytes_read = Arc::new(AtomicU64::new(0));
-        let file = CountedFile { file, count: bytes_read.clone() };
+        let file = CountedFile { file: Box::new(source), count: bytes_read.clone() };
         // Passed through, faulty UTF-8 becomes an error here and not a replacement character.
         let utf8 = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(file);
         let path = path.to_owned();
-        Ok(Self { path, utf8, bytes_read, unfinished: Vec::new(), line: 1, previous: '\n' })
+        Self { path, utf8, bytes_read, unfinished: Vec::new(), line: 1, previous: '\n' }
     }
 
     /// The whole text of a small file. One of more than `limit` bytes is refused.
@@ -78,9 +87,13 @@ impl TextReader {
 
     /// The next piece, which may end within a line, or `None` after the last.
     pub fn next_piece(&mut self) -> Result<Option<String>> {
+        let is_first = self.bytes_read() == 0;
         let mut bytes = std::mem::take(&mut self.unfinished);
         let count = (&mut self.utf8).take(PIECE_BYTES).read_to_end(&mut bytes);
         let is_at_end = count.map_err(|error| Error::file(&self.path, error))? == 0;
+        if is_first && let Some(cause) = foreign_format(&bytes) {
+            return Err(Error::file(&self.path, cause));
+        }
         if bytes.is_empty() {
             let line_is_open = !matches!(self.previous, '\n' | '\r');
             self.previous = '\n';

@@ -8,12 +8,12 @@ use meshloom_checkpoint::TensorFile;
 use meshloom_ir::DType;
 use meshloom_mesh::suggest;
 use meshloom_tensor::tree::path_matches;
-use meshloom_tensor::{Tensor, Tree};
+use meshloom_tensor::{Role, Tensor, Tree};
 
 use crate::files::WEIGHTS;
 use crate::{Config, Error, Repo, Result};
 
-const INDEX: &str = "model.safetensors.index.json";
+pub(crate) const INDEX: &str = "model.safetensors.index.json";
 
 /// The most tensors that an error names, of each kind of misfit.
 const MOST_NAMED: usize = 8;
@@ -32,6 +32,7 @@ pub struct Weights {
     transposed: Vec<String>,
     fresh: Vec<String>,
     keeps_bf16: bool,
+    keeps_frozen_narrow: bool,
 }
 
 #[derive(Clone)]
@@ -126,6 +127,32 @@ impl Weights {
         Self { keeps_bf16: true, ..self }
     }
 
+    /// Leaves frozen tensors that are stored in 16-bit floats in that type.
+    pub fn keep_frozen_narrow(self) -> Self {
+        Self { keeps_frozen_narrow: true, ..self }
+    }
+
+    /// The shape of a tensor in the files, if they have it.
+    pub fn shape(&self, stored: &Stored) -> Option<&[usize]> {
+        let entry = self.copies(stored).next()?;
+        Some(&entry.file.ty(&entry.key).ok()?.shape)
+    }
+
+    /// Whether the files have a tensor under several of its names, with different contents.
+    pub fn has_differing_copies(&self, stored: &Stored) -> Result<bool> {
+        let copies: Vec<_> = self.copies(stored).collect();
+        for pair in copies.windows(2) {
+            if pair[0].file.checksum(&pair[0].key)? != pair[1].file.checksum(&pair[1].key)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    fn copies<'a>(&'a self, stored: &Stored) -> impl Iterator<Item = &'a Entry> {
+        stored.names().filter_map(|name| self.entries.iter().find(|entry| entry.name == name))
+    }
+
     /// `model` with the stored values in its own element types. Frozen tensors stay frozen.
     /// Nothing is read yet: each device reads its part when it first needs it.
     #[track_caller]
@@ -157,8 +184,12 @@ impl Weights {
                 misfits.missing.push(stored.name);
                 continue;
             };
-            let is_bf16 = entry.file.ty(&entry.key).is_ok_and(|ty| ty.dtype == DType::BF16);
-            let dtype = if self.keeps_bf16 && is_bf16 { DType::BF16 } else { tensor.dtype() };
+            let stays_narrow = self.keeps_frozen_narrow && tensor.role() == Role::Frozen;
+            let dtype = match entry.file.ty(&entry.key)?.dtype {
+                DType::BF16 if self.keeps_bf16 || stays_narrow => DType::BF16,
+                DType::F16 if stays_narrow => DType::F16,
+                _ => tensor.dtype(),
+            };
             match entry.read(tensor, dtype, &stored, matches_any(&self.transposed, &path)) {
                 Ok(tensor) => loaded.push(tensor),
                 Err(problem) => misfits.wrong_types.push(problem),
@@ -185,6 +216,7 @@ impl Weights {
             transposed: Vec::new(),
             fresh: Vec::new(),
             keeps_bf16: false,
+            keeps_frozen_narrow: false,
         }
     }
 

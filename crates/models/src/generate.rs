@@ -30,6 +30,8 @@ struct State {
     cache: KvCache,
     key: Key,
     temperature: f64,
+    top_k: Option<usize>,
+    top_p: Option<f64>,
 }
 
 impl Generator {
@@ -57,8 +59,8 @@ impl Generator {
         let cache_shape = [1, capacity, sizes.kv_heads, sizes.head_dim];
         let cache = KvCache::new(DType::F32, sizes.layers, cache_shape);
         let layout = Layout::new().rule("layers.*.*", spec![_, _, "tensor", _]).restricted_to(mesh);
-        let state =
-            State { cache: cache.shard(mesh, &layout)?, key: Key::new(0), temperature: 0.0 };
+        let cache = cache.shard(mesh, &layout)?;
+        let state = State { cache, key: Key::new(0), temperature: 0.0, top_k: None, top_p: None };
         let ids =
             Tensor::new([1, prompt.len()], &Vec::from_iter(prompt.iter().map(|&id| id as i32)));
         let step = compile_mut(next_token).with(CaptureOptions::new().mesh(mesh));
@@ -70,6 +72,21 @@ impl Generator {
     pub fn sampling(mut self, temperature: f64, seed: u64) -> Self {
         self.state.temperature = temperature;
         self.state.key = Key::new(seed);
+        self
+    }
+
+    /// [Samples](Self::sampling) among the `count` likeliest tokens alone; 0 is all.
+    #[must_use]
+    pub fn top_k(mut self, count: usize) -> Self {
+        self.state.top_k = (count > 0).then_some(count);
+        self
+    }
+
+    /// [Samples](Self::sampling) among the fewest likeliest tokens whose probabilities add up to
+    /// `mass`. As in transformers, this comes after the temperature and [`top_k`](Self::top_k).
+    #[must_use]
+    pub fn top_p(mut self, mass: f64) -> Self {
+        self.state.top_p = (mass < 1.0).then_some(mass);
         self
     }
 
@@ -86,11 +103,27 @@ fn next_token(state: &mut State, Input { model, ids }: &Input) -> Tensor {
     state.cache.advance(tokens);
     let mut logits = model.head(&hidden.slice(1, tokens - 1..tokens));
     if state.temperature > 0.0 {
+        logits = logits / state.temperature;
+        if let Some(count) = state.top_k {
+            let (largest, _) = logits.top_k(count.min(logits.dim(-1)));
+            logits = at_least(&logits, &largest.min(..));
+        }
+        if let Some(mass) = state.top_p {
+            let (rising, _) = logits.sort(-1);
+            let is_kept = rising.softmax(-1).cumsum(-1).gt(1.0 - mass);
+            // The likeliest token stays, however small the mass.
+            logits = at_least(&logits, &is_kept.select(rising, logits.max(..)).min(..));
+        }
         // The Gumbel-max trick: the largest of the noisy logits is a draw from their softmax.
         let gumbel = -(-state.key.split().uniform(logits.shape()).log()).log();
-        logits = logits / state.temperature + gumbel;
+        logits = logits + gumbel;
     }
     logits.argmax(-1)
+}
+
+/// Rules out the tokens whose logits are below `lowest`.
+fn at_least(logits: &Tensor, lowest: &Tensor) -> Tensor {
+    logits.ge(lowest).select(logits, f64::NEG_INFINITY)
 }
 
 impl Iterator for Generator {

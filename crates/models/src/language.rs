@@ -2,12 +2,14 @@
 
 use std::path::Path;
 
-use meshloom_hub::Stored;
+use meshloom_hub::{Stored, Weights};
 use meshloom_ir::DType;
 use meshloom_mesh::Mesh;
-use meshloom_nn::Pass;
+use meshloom_nn::{Linear, Pass};
 use meshloom_tensor::{Layout, Rng, Tensor, Tree};
 
+use crate::llama::Family;
+use crate::stored::HEAD;
 use crate::{Config, Error, Export, Gpt2, Llama, Repo, Result, stored};
 
 /// A causal language model of any architecture that is supported.
@@ -16,13 +18,14 @@ use crate::{Config, Error, Export, Gpt2, Llama, Repo, Result, stored};
 pub enum LanguageModel {
     /// `"model_type": "gpt2"`.
     Gpt2(Gpt2),
-    /// `"model_type": "llama"`.
+    /// `llama`, `mistral`, `qwen2`, `qwen3`, `gemma2`, `gemma3_text` and `smollm3`.
     Llama(Llama),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Sizes {
     pub(crate) vocabulary: usize,
+    pub(crate) width: usize,
     pub(crate) positions: usize,
     pub(crate) layers: usize,
     pub(crate) kv_heads: usize,
@@ -35,9 +38,10 @@ impl LanguageModel {
         config.refuse_unless("quantization_config", serde_json::Value::Null)?;
         let model = match config.get::<String>("model_type")?.as_deref() {
             Some("gpt2") => Self::Gpt2(Gpt2::new(config, rng)?),
-            Some("llama") => Self::Llama(Llama::new(config, rng)?),
+            Some(name) if Family::named(name).is_some() => Self::Llama(Llama::new(config, rng)?),
             Some(other) => {
-                let cause = format!("is `{other}`, not `gpt2` or `llama`");
+                let known = Family::ALL.map(|(name, _)| name).join("`, `");
+                let cause = format!("is `{other}`, and none of `gpt2`, `{known}`");
                 return Err(config.error("model_type", cause));
             }
             None => return Err(config.error("model_type", "is missing")),
@@ -49,24 +53,68 @@ impl LanguageModel {
     /// The model in a folder or on the Hub. Each device reads its part of the weights when it
     /// first needs them.
     pub fn from_pretrained(repo: &Repo) -> Result<Self> {
-        Self::new(&repo.config()?, &mut Rng::new(0))?.with_weights(repo)
+        Self::of_repo(repo)?.with_weights(repo)
     }
 
     /// Like [`from_pretrained`](Self::from_pretrained), but weights that are stored in bf16 stay so.
     /// The model gives the same results in half the memory.
     pub fn for_inference(repo: &Repo) -> Result<Self> {
-        let model = Self::new(&repo.config()?, &mut Rng::new(0))?;
-        stored::weights(repo)?.keep_bf16().load_with(&model, |path| model.stored(path))
+        Self::of_repo(repo)?.load(&stored::weights(repo)?.keep_bf16())
     }
 
-    /// This model with the weights in `repo`.
+    fn of_repo(repo: &Repo) -> Result<Self> {
+        Self::new(&repo.config()?, &mut Rng::new(0))?.with_stored_head(repo)
+    }
+
+    /// This model with the weights in `repo`. Frozen ones that are stored in 16 bits stay so.
     pub fn with_weights(&self, repo: &Repo) -> Result<Self> {
-        stored::weights(repo)?.load_with(self, |path| self.stored(path))
+        self.load(&stored::weights(repo)?.keep_frozen_narrow())
     }
 
-    /// [Prepares](Export::prepare) `folder`, and [writes](Export::write) this model to it.
+    fn load(&self, weights: &Weights) -> Result<Self> {
+        weights.load_with(self, |path| self.stored(path))
+    }
+
+    /// This model with a head of its own, if it is tied and yet the head in `repo` differs from the
+    /// embedding there. Transformers keeps such a head too.
+    pub fn with_stored_head(&self, repo: &Repo) -> Result<Self> {
+        let mut model = self.clone();
+        let Sizes { vocabulary, width, .. } = self.sizes();
+        let (head, embedding) = match &mut model {
+            Self::Gpt2(model) => (&mut model.lm_head, "wte.weight"),
+            Self::Llama(model) => (&mut model.lm_head, "embed_tokens.weight"),
+        };
+        if head.is_none() && stored::weights(repo)?.has_differing_copies(&self.stored(embedding))? {
+            tracing::warn!(
+                "`{repo}` ties `{HEAD}` to the embedding but has another, which is kept"
+            );
+            *head = Some(Linear::from_weights(Tensor::zeros([vocabulary, width]), None));
+        }
+        Ok(model)
+    }
+
+    /// [Prepares](Export::prepare) `folder`, and [writes](Self::write_to) this model to it in `f32`.
     pub fn export(&self, config: &Config, origin: Option<&Repo>, folder: &Path) -> Result<()> {
-        Export::prepare(config, origin, folder)?.write(self, |path| self.stored(path))
+        self.write_to(&self.prepare_export(config, origin, folder)?.dtype(DType::F32))
+    }
+
+    /// [`Export::prepare`], with a `config` that says so if the model has a head of its own.
+    pub fn prepare_export(
+        &self,
+        config: &Config,
+        origin: Option<&Repo>,
+        folder: &Path,
+    ) -> Result<Export> {
+        let mut config = config.clone();
+        if self.matching(HEAD).is_ok() {
+            config.set("tie_word_embeddings", false);
+        }
+        Export::prepare(&config, origin, folder)
+    }
+
+    /// The length of the longest sequence that it takes.
+    pub fn positions(&self) -> usize {
+        self.sizes().positions
     }
 
     /// The number of token ids.
@@ -76,7 +124,7 @@ impl LanguageModel {
 
     /// Refuses a sequence that is longer than the model's positions.
     pub fn check_length(&self, tokens: usize) -> Result<()> {
-        let most = self.sizes().positions;
+        let most = self.positions();
         if tokens > most {
             return Err(Error::Input(format!(
                 "a sequence of {tokens} tokens is past the model's {most} positions"

@@ -1,4 +1,4 @@
-//! GPT-2, Llama and ResNet, and their layouts.
+//! GPT-2, Llama and its relatives, and ResNet, with their layouts and adapters.
 //!
 //! Each model is plain code for one device. Its layout is a separate list of rules.
 //!
@@ -17,6 +17,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod adapter;
 mod generate;
 mod gpt2;
 mod language;
@@ -26,6 +27,7 @@ mod settings;
 mod stacked;
 mod stored;
 
+pub use adapter::{Adapter, LoraOptions};
 pub use generate::Generator;
 pub use gpt2::Gpt2;
 pub use language::LanguageModel;

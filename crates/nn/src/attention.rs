@@ -9,14 +9,24 @@ use crate::Pass;
 /// pass's cache included. `queries` are `[batch, tokens, heads, size]`; `keys` and `values` are
 /// `[batch, tokens, groups, size]`. Gives `[batch, tokens, heads * size]`.
 #[track_caller]
-pub fn causal_attention(
+pub fn causal_attention(qkv: [Tensor; 3], scale: f64, dropout: f64, pass: &mut Pass) -> Tensor {
+    causal_attention_with(Attention::new().scale(scale), qkv, dropout, pass)
+}
+
+/// Like [`causal_attention`], with the scale, the window and the soft cap of `settings`.
+#[track_caller]
+pub fn causal_attention_with(
+    settings: Attention,
     [queries, keys, values]: [Tensor; 3],
-    scale: f64,
     dropout: f64,
     pass: &mut Pass,
 ) -> Tensor {
     let [_, tokens, _, _] = queries.dims();
-    let mut attention = Attention::new().causal().positions(&pass.positions(tokens)).scale(scale);
+    let indices = pass.key_indices(tokens);
+    let mut attention = settings.causal().positions(&indices);
+    if let Some(positions) = &pass.packed_positions {
+        attention = attention.starts(&(indices - positions));
+    }
     let [keys, values] = match &mut pass.cache {
         Some(cache) => cache.extend(pass.attended, &keys, &values),
         None => [keys, values],
@@ -76,13 +86,14 @@ impl Rotary {
             .collect()
     }
 
-    /// The rotations at `positions`. They are derived in the graph, so no file has to hold them.
+    /// The rotations at `positions`, `[tokens]` or `[batch, tokens]`. They are derived in the graph,
+    /// so no file has to hold them.
     #[track_caller]
     pub fn at(positions: &Tensor, frequencies: &[f32], dtype: DType) -> Self {
         let table =
             Literal::from_fn(Type::new(DType::F32, [frequencies.len()]), |pair| frequencies[pair]);
-        let angles =
-            positions.cast(DType::F32).reshape([positions.dim(0), 1, 1]) * Tensor::constant(table);
+        let by_heads = [positions.shape(), &[1, 1]].concat();
+        let angles = positions.cast(DType::F32).reshape(by_heads) * Tensor::constant(table);
         Self { cos: angles.cos().cast(dtype), sin: angles.sin().cast(dtype) }
     }
 

@@ -2,6 +2,8 @@
 
 use meshloom_tensor::{Convolution, OpName, Rng, Tensor, Tree};
 
+use crate::{Lora, Pass};
+
 /// `x Wᵀ + b` over the last dimension, as one contraction that keeps the others' shardings.
 #[derive(Clone, Debug, Tree)]
 pub struct Linear {
@@ -9,6 +11,8 @@ pub struct Linear {
     pub weight: Tensor,
     /// `[outputs]`.
     pub bias: Option<Tensor>,
+    /// An adapter, whose output is added to the layer's.
+    pub lora: Option<Lora>,
     inputs_first: bool,
 }
 
@@ -31,20 +35,41 @@ impl Linear {
 
     /// A layer whose weight is `[outputs, inputs]`.
     pub fn from_weights(weight: Tensor, bias: Option<Tensor>) -> Self {
-        Self { weight, bias, inputs_first: false }
+        Self { weight, bias, lora: None, inputs_first: false }
     }
 
     /// A layer whose weight is `[inputs, outputs]`, as GPT-2 stores it.
     pub fn transposed(weight: Tensor, bias: Option<Tensor>) -> Self {
-        Self { weight, bias, inputs_first: true }
+        Self { weight, bias, lora: None, inputs_first: true }
+    }
+
+    /// The width of the input.
+    #[track_caller]
+    pub fn inputs(&self) -> usize {
+        self.weight.dim(if self.inputs_first { 0 } else { 1 })
+    }
+
+    /// The width of the output.
+    #[track_caller]
+    pub fn outputs(&self) -> usize {
+        self.weight.dim(if self.inputs_first { 1 } else { 0 })
     }
 
     /// Maps `[.., inputs]` to `[.., outputs]`.
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Tensor {
+        self.forward_in(x, &mut Pass::inference(x.dtype()))
+    }
+
+    /// Like [`forward`](Self::forward), with the adapter's dropout if `pass` is training.
+    #[track_caller]
+    pub fn forward_in(&self, x: &Tensor, pass: &mut Pass) -> Tensor {
         let _name = enter("Linear::forward", x, self);
         let input_dim = if self.inputs_first { 0 } else { 1 };
-        let product = x.contract(-1, &self.weight.cast(x.dtype()), input_dim);
+        let mut product = x.contract(-1, &self.weight.cast(x.dtype()), input_dim);
+        if let Some(lora) = &self.lora {
+            product = product + lora.forward(x, pass);
+        }
         add_bias(product, self.bias.as_ref())
     }
 }

@@ -19,14 +19,16 @@
 mod attention;
 mod clipping;
 mod layers;
+mod lora;
 mod norms;
 mod optimizers;
 mod pass;
 mod rates;
 
-pub use attention::{KvCache, Rotary, causal_attention};
+pub use attention::{KvCache, Rotary, causal_attention, causal_attention_with};
 pub use clipping::{clip_by_norm, global_max_norm, global_norm};
 pub use layers::{Activation, Conv, Embedding, Linear};
+pub use lora::Lora;
 pub use norms::{BatchNorm, LayerNorm, RmsNorm};
 pub use optimizers::{AdamW, ParameterGroup, Sgd};
 pub use pass::{Pass, dropout};

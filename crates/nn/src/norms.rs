@@ -39,6 +39,7 @@ pub struct RmsNorm {
     /// The scale.
     pub weight: Tensor,
     epsilon: f64,
+    is_zero_centred: bool,
 }
 
 impl RmsNorm {
@@ -49,14 +50,23 @@ impl RmsNorm {
 
     /// A layer with the scale `weight`, which is `[width]`.
     pub fn from_weights(weight: Tensor, epsilon: f64) -> Self {
-        Self { weight, epsilon }
+        Self { weight, epsilon, is_zero_centred: false }
+    }
+
+    /// A layer whose scale is `1 + weight`, as in Gemma. The weight starts at 0.
+    pub fn zero_centred(width: usize, epsilon: f64) -> Self {
+        Self { weight: Tensor::zeros([width]), epsilon, is_zero_centred: true }
     }
 
     /// Normalises each row.
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Tensor {
         let _name = enter("RmsNorm::forward", x, self);
-        x.rms_norm(&self.weight.cast(x.dtype()), self.epsilon)
+        let mut scale = self.weight.clone();
+        if self.is_zero_centred {
+            scale = scale.cast(scale.dtype().accumulator()) + 1;
+        }
+        x.rms_norm(&scale.cast(x.dtype()), self.epsilon)
     }
 }
 

@@ -1,4 +1,4 @@
-//! What differs between a model's passes: precision, dropout and the key/value cache.
+//! What differs between a model's passes: precision, dropout, packing and the key/value cache.
 
 use meshloom_ir::DType;
 use meshloom_tensor::{Key, OpName, Tensor};
@@ -22,12 +22,13 @@ pub struct Pass<'a> {
     draws: u32,
     pub(crate) cache: Option<&'a mut KvCache>,
     pub(crate) attended: usize,
+    pub(crate) packed_positions: Option<Tensor>,
 }
 
 impl<'a> Pass<'a> {
     /// A pass in `dtype`, without dropout.
     pub fn inference(dtype: DType) -> Self {
-        Self { dtype, key: None, draws: 0, cache: None, attended: 0 }
+        Self { dtype, key: None, draws: 0, cache: None, attended: 0, packed_positions: None }
     }
 
     /// A pass in `dtype` whose dropout draws from `key`.
@@ -45,9 +46,25 @@ impl<'a> Pass<'a> {
         self.dtype
     }
 
-    /// The positions of the pass's `count` tokens.
+    /// Says that each row holds several documents. `positions`, `[batch, tokens]`, count from 0 in
+    /// each, and [`causal_attention`](crate::causal_attention) sees nothing before a document's start.
+    pub fn pack(&mut self, positions: &Tensor) {
+        self.packed_positions = Some(positions.clone());
+    }
+
+    /// The positions of the pass's `count` tokens: `[count]`, or `[batch, count]` if they are
+    /// [packed](Self::pack).
     #[track_caller]
     pub fn positions(&self, count: usize) -> Tensor {
+        match &self.packed_positions {
+            Some(positions) => positions.clone(),
+            None => self.key_indices(count),
+        }
+    }
+
+    /// Where the pass's `count` tokens are among attention's keys.
+    #[track_caller]
+    pub(crate) fn key_indices(&self, count: usize) -> Tensor {
         match &self.cache {
             Some(cache) => Tensor::arange(count) + &cache.length,
             None => Tensor::arange(count),

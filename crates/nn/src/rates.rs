@@ -10,18 +10,20 @@
 pub struct Rate {
     peak: f64,
     warmup: usize,
-    zero_at: Option<usize>,
+    /// The step at which a cosine reaches `lowest`.
+    end: Option<usize>,
+    lowest: f64,
 }
 
 impl Rate {
     /// Always `peak`.
     pub fn constant(peak: f64) -> Self {
-        Self { peak, warmup: 0, zero_at: None }
+        Self { peak, warmup: 0, end: None, lowest: 0.0 }
     }
 
     /// Half a cosine, from `peak` to zero after `steps` steps.
     pub fn cosine(peak: f64, steps: usize) -> Self {
-        Self { zero_at: Some(steps), ..Self::constant(peak) }
+        Self { end: Some(steps), ..Self::constant(peak) }
     }
 
     /// Rises in a straight line to the peak over the first `steps` steps.
@@ -30,13 +32,20 @@ impl Rate {
         Self { warmup: steps, ..self }
     }
 
+    /// Lets a cosine end at `lowest`, and not at zero.
+    #[must_use]
+    pub fn with_lowest(self, lowest: f64) -> Self {
+        Self { lowest, ..self }
+    }
+
     /// The rate of the step that follows `done` others.
     pub fn at(&self, done: usize) -> f64 {
         if done < self.warmup {
             return self.peak * (done + 1) as f64 / self.warmup as f64;
         }
-        let Some(end) = self.zero_at else { return self.peak };
+        let Some(end) = self.end else { return self.peak };
         let progress = (done - self.warmup) as f64 / end.saturating_sub(self.warmup).max(1) as f64;
-        self.peak * 0.5 * (1.0 + (std::f64::consts::PI * progress.min(1.0)).cos())
+        let height = 0.5 * (1.0 + (std::f64::consts::PI * progress.min(1.0)).cos());
+        self.lowest + (self.peak - self.lowest) * height
     }
 }

@@ -23,6 +23,7 @@
 
 pub mod data;
 mod error;
+mod events;
 mod feed;
 mod layout;
 mod memory;
@@ -37,6 +38,7 @@ mod step;
 mod trainer;
 
 pub use error::{Error, Result};
+pub use events::EventLog;
 pub use layout::axis_traffic;
 pub use memory::{MemoryUse, check_memory};
 pub use model::{Loss, Model};

@@ -30,6 +30,8 @@ pub struct TrainOptions {
     pub batch: usize,
     /// The steps of the run, resumed ones included.
     pub steps: usize,
+    /// Sets `steps` once the data are read. Only a recipe's data fill an epoch's last batch.
+    pub(crate) epochs: Option<usize>,
     /// Decides the dropout masks.
     pub seed: u64,
     /// The optimizer; AdamW by default.
@@ -38,8 +40,14 @@ pub struct TrainOptions {
     pub rate: f64,
     /// The steps over which the rate rises to that.
     pub warmup: usize,
-    /// Lets the rate fall to zero along half a cosine.
+    /// Lets the rate fall to `lowest_rate` along half a cosine.
     pub cosine: bool,
+    /// Where the cosine ends; 0 by default.
+    pub lowest_rate: f64,
+    /// How much of each of AdamW's moments stays; 0.9 and 0.999 by default.
+    pub betas: (f64, f64),
+    /// What AdamW adds to its denominator; 1e-8 by default.
+    pub epsilon: f64,
     /// The weight decay of each trained parameter that no group gives another; 0.01 by default.
     pub weight_decay: f64,
     /// Other rates and weight decays for some of the parameters.
@@ -77,11 +85,15 @@ impl TrainOptions {
         Self {
             batch,
             steps,
+            epochs: None,
             seed: 0,
             optimizer: OptimizerKind::AdamW,
             rate,
             warmup: 0,
             cosine: false,
+            lowest_rate: 0.0,
+            betas: (0.9, 0.999),
+            epsilon: 1e-8,
             weight_decay: 0.01,
             groups: Vec::new(),
             clip: 1.0,
@@ -105,6 +117,13 @@ impl TrainOptions {
         require((1..1 << 31).contains(&self.batch), "a batch must have from 1 to below 2^31 rows")?;
         require(self.steps < 1 << 31, "a run must have fewer than 2^31 steps")?;
         require(is_amount(self.rate), "the learning rate must be a number from 0 up")?;
+        let is_below_the_peak = (0.0..=self.rate).contains(&self.lowest_rate);
+        require(is_below_the_peak, "the lowest rate must be from 0 to the learning rate")?;
+        require(self.cosine || self.lowest_rate == 0.0, "a lowest rate needs the cosine schedule")?;
+        let are_fractions =
+            [self.betas.0, self.betas.1].iter().all(|beta| (0.0..1.0).contains(beta));
+        require(are_fractions, "AdamW's betas must be from 0 to below 1")?;
+        require(is_amount(self.epsilon) && self.epsilon > 0.0, "AdamW's epsilon must be above 0")?;
         require(is_amount(self.weight_decay), "the weight decay must be a number from 0 up")?;
         require(is_amount(self.clip), "the limit for clipping must be a number from 0 up")?;
         require(matches!(self.dtype, DType::F32 | DType::BF16), "training takes f32 or bf16")?;
@@ -122,7 +141,7 @@ impl TrainOptions {
 
     pub(crate) fn schedule(&self) -> Rate {
         let rate = if self.cosine {
-            Rate::cosine(self.rate, self.steps)
+            Rate::cosine(self.rate, self.steps).with_lowest(self.lowest_rate)
         } else {
             Rate::constant(self.rate)
         };

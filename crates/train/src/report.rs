@@ -38,6 +38,13 @@ pub struct StepReport {
     pub seconds: f64,
     /// The mean loss of the held-out rows after the update, if they were evaluated.
     pub held_out_loss: Option<f32>,
+    /// The learning rate of the update.
+    pub rate: f64,
+    /// The targets that the loss is the mean of, if the data tell.
+    pub counted_tokens: Option<usize>,
+    /// The passes over the data that are done after this step, if the data tell. It is 1 at the end of
+    /// the first.
+    pub epoch: Option<f64>,
 }
 
 /// A finished run. A figure is `None` if too few steps ran to tell, or the system does not.

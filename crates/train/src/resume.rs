@@ -63,7 +63,7 @@ impl Saver {
         let has_checkpoints = self.checkpoints.steps().is_ok_and(|steps| !steps.is_empty());
         if verdicts.contains(&1) && options.resume && has_checkpoints {
             let progress = self.load(options, state)?;
-            if progress.steps >= options.steps {
+            if options.epochs.is_none() && progress.steps >= options.steps {
                 return Ok(progress);
             }
         }

@@ -53,11 +53,15 @@ impl Settings {
         let TrainOptions {
             batch,
             steps,
+            epochs,
             seed,
             optimizer,
             rate,
             warmup,
             cosine,
+            lowest_rate,
+            betas,
+            epsilon,
             weight_decay,
             groups,
             clip,
@@ -89,11 +93,19 @@ impl Settings {
         self.training("parameter groups", listed(groups.iter().map(|group| format!("{group:?}"))));
         self.training("--clip", clip);
         self.training("--dtype", dtype);
+        self.training("--min-lr", lowest_rate);
+        self.training("--betas", format!("{},{}", betas.0, betas.1));
+        self.training("--epsilon", epsilon);
+        let (flag, length) = epochs.map_or(("--steps", *steps), |epochs| ("--epochs", epochs));
         if *cosine {
             // The cosine ends at the last step.
-            self.training("--steps", steps);
+            self.training(flag, length);
         } else {
-            self.other("--steps", steps);
+            self.other(flag, length);
+        }
+        if epochs.is_some() {
+            // The rows that fill an epoch's last batch count in the position in the data.
+            self.fixed("batch with --epochs", batch);
         }
 
         let rules = rules.iter().map(|(pattern, spec)| format!("{pattern}={spec}"));
@@ -184,6 +196,6 @@ pub(crate) fn or_unset(value: Option<impl Display>) -> String {
     value.map_or("not set".into(), |value| value.to_string())
 }
 
-fn listed(values: impl Iterator<Item = String>) -> String {
+pub(crate) fn listed(values: impl Iterator<Item = String>) -> String {
     or_unset(values.reduce(|list, value| format!("{list} {value}")))
 }

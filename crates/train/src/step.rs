@@ -154,6 +154,8 @@ impl<M: Tree> Optimizer<M> {
             OptimizerKind::AdamW => {
                 let mut adam = groups.fold(AdamW::new(model, options.rate), AdamW::group);
                 adam.weight_decay = options.weight_decay;
+                adam.betas = options.betas;
+                adam.epsilon = options.epsilon;
                 Self::AdamW(adam)
             }
             OptimizerKind::Sgd => {

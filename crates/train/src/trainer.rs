@@ -9,7 +9,7 @@ use meshloom_runtime::Runtime;
 use meshloom_sharding::Placement;
 use meshloom_tensor::{Tensor, Tree, frontend};
 
-use crate::data::Batches;
+use crate::data::{Batches, DataSummary};
 use crate::error::require;
 use crate::feed::Feed;
 use crate::report::median;
@@ -44,6 +44,7 @@ pub struct Trainer<M: Model = RecipeModel> {
     saver: Option<Saver>,
     resumed: Option<Resumed>,
     export: Option<ExportFn<M>>,
+    pub(crate) data_summary: Option<DataSummary>,
     training_scores: Option<Scores>,
     held_out_scores: Option<Scores>,
     /// Set by a step whose numbers were not finite, after which the state is worthless.
@@ -70,7 +71,7 @@ impl<M: Model> Trainer<M> {
     /// `settings` are what a checkpoint should remember beside the options.
     pub(crate) fn open(
         model: M,
-        options: TrainOptions,
+        mut options: TrainOptions,
         mesh: &Mesh,
         mut settings: Settings,
         open_data: impl FnOnce() -> Result<Box<dyn Batches<M::Batch>>>,
@@ -87,6 +88,10 @@ impl<M: Model> Trainer<M> {
             None => Progress::default(),
         };
         let feed = Feed::new(open_data()?, &options, mesh);
+        if let (Some(epochs), Some(rows)) = (options.epochs, feed.source.rows_per_epoch()) {
+            options.steps = epochs.saturating_mul(rows.div_ceil(options.batch));
+            options.check()?;
+        }
         let held_out_rows = feed.source.held_out_rows();
         require(held_out_rows > 0 || options.eval_every == 0, "evaluating needs held-out rows")?;
         let resumed = match &mut saver {
@@ -123,6 +128,7 @@ impl<M: Model> Trainer<M> {
             saver,
             resumed,
             export: None,
+            data_summary: None,
             training_scores: None,
             held_out_scores: None,
             diverged: None,
@@ -156,6 +162,16 @@ impl<M: Model> Trainer<M> {
         self.resumed.as_ref()
     }
 
+    /// What a [recipe's](Self::new) run has read, unless its data are synthetic.
+    pub fn data_summary(&self) -> Option<&DataSummary> {
+        self.data_summary.as_ref()
+    }
+
+    /// The steps of the whole run.
+    pub fn steps(&self) -> usize {
+        self.options.steps
+    }
+
     /// The steps so far, resumed ones included.
     pub fn steps_done(&self) -> usize {
         self.progress.steps
@@ -164,6 +180,13 @@ impl<M: Model> Trainer<M> {
     /// The number of the model's parameters, frozen ones included.
     pub fn parameters(&self) -> usize {
         self.state.model.tensors().iter().map(|tensor| tensor.ty().elements()).sum()
+    }
+
+    /// The number of those that are trained.
+    pub fn trained_parameters(&self) -> usize {
+        let model = &self.state.model;
+        let trained = model.tensors().into_iter().zip(model.trainable()).filter(|&(_, is)| is);
+        trained.map(|(tensor, _)| tensor.ty().elements()).sum()
     }
 
     /// What the trained weights, the frozen ones and the optimizer take of a device's memory.
@@ -329,10 +352,10 @@ impl<M: Model> Trainer<M> {
         let start = Instant::now();
         let Progress { steps, rows } = self.progress;
         let next = Progress { steps: steps + 1, rows: rows + self.options.batch };
-        let input = StepInput {
-            batch: self.feed.training_batch(rows..next.rows)?,
-            rate: Tensor::scalar(self.options.schedule().at(steps) as f32),
-        };
+        let rate = self.options.schedule().at(steps);
+        let batch = self.feed.training_batch(rows..next.rows)?;
+        let counted_tokens = self.feed.source.counted_tokens(rows..next.rows)?;
+        let input = StepInput { batch, rate: Tensor::scalar(rate as f32) };
         let output = self.step.call(&mut self.state, &input)?;
         self.is_mid_step = true;
         let loss: f32 = output.loss.item()?;
@@ -341,7 +364,16 @@ impl<M: Model> Trainer<M> {
         self.state.wait()?;
 
         let seconds = start.elapsed().as_secs_f64();
-        let report = StepReport { step: next.steps, loss, grad_norm, seconds, held_out_loss: None };
+        let report = StepReport {
+            step: next.steps,
+            loss,
+            grad_norm,
+            seconds,
+            held_out_loss: None,
+            rate,
+            counted_tokens,
+            epoch: self.feed.source.rows_per_epoch().map(|rows| next.rows as f64 / rows as f64),
+        };
         if !loss.is_finite() || !grad_norm.is_finite() {
             self.diverged = Some(report);
         }

@@ -224,10 +224,10 @@ fn a_resume_says_from_where_and_names_each_flag_that_differs() {
     // The same ids under another name are the same data.
     let moved = folder.path().join("moved.npy");
     fs::copy(model.join("tokens.npy"), &moved).unwrap();
-    assert_eq!(
-        train("--steps 2 --data moved.npy"),
-        "Resuming after step 1 from run/step-00000001\n  `--steps` was 1, and is now 2\n"
-    );
+    let said = train("--steps 2 --data moved.npy");
+    let resuming =
+        "Resuming after step 1 from run/step-00000001\n  `--steps` was 1, and is now 2\n";
+    assert!(said.starts_with("Read moved.npy") && said.ends_with(resuming), "{said}");
 
     // One other id under the same name is other data.
     let mut ids = fs::read(&moved).unwrap();

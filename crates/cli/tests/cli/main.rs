@@ -2,6 +2,7 @@
 
 mod accidents;
 mod export;
+mod finetuning;
 mod hub;
 mod inspect;
 mod programs;

@@ -4,11 +4,12 @@ mod config;
 
 use meshloom_hub::Stored;
 use meshloom_mesh::Mesh;
-use meshloom_nn::{Activation, Embedding, LayerNorm, Linear, Pass, causal_attention};
+use meshloom_nn::{Activation, Embedding, LayerNorm, Linear, Lora, Pass, causal_attention};
 use meshloom_sharding::spec;
 use meshloom_tensor::{Layout, Rng, Tensor, Tree};
 
 use self::config::Gpt2Config;
+use crate::adapter::{Site, split_adapters};
 use crate::language::Sizes;
 use crate::stored::{HEAD, in_base_model, vocabulary_layout};
 use crate::{Config, Result};
@@ -21,7 +22,7 @@ pub struct Gpt2 {
     wpe: Embedding,
     h: Vec<Block>,
     ln_f: LayerNorm,
-    lm_head: Option<Linear>,
+    pub(crate) lm_head: Option<Linear>,
     dropout: f64,
     #[tree(plain)]
     pub(crate) sizes: Sizes,
@@ -41,6 +42,8 @@ struct Attention {
     q: Linear,
     k: Linear,
     v: Linear,
+    /// The three share one adapter, as their fused layer has in peft.
+    lora: Option<Lora>,
     c_proj: Linear,
     heads: usize,
     scale: f64,
@@ -80,7 +83,7 @@ impl Block {
     fn forward(&self, x: &Tensor, pass: &mut Pass) -> Tensor {
         let attended = self.attn.forward(&self.ln_1.forward(x), pass);
         let x = x + pass.dropout(attended, self.dropout);
-        let mixed = self.mlp.forward(&self.ln_2.forward(&x));
+        let mixed = self.mlp.forward(&self.ln_2.forward(&x), pass);
         x + pass.dropout(mixed, self.dropout)
     }
 }
@@ -89,14 +92,24 @@ impl Attention {
     fn forward(&self, x: &Tensor, pass: &mut Pass) -> Tensor {
         let [batch, tokens, width] = x.dims();
         let by_heads = [batch, tokens, self.heads, width / self.heads];
-        let qkv = [&self.q, &self.k, &self.v].map(|layer| layer.forward(x).reshape(by_heads));
-        self.c_proj.forward(&causal_attention(qkv, self.scale, self.dropout, pass))
+        let updates = self.lora.as_ref().map(|lora| lora.forward(x, pass).chunk::<3>(-1));
+        let layers = [&self.q, &self.k, &self.v];
+        let qkv = std::array::from_fn(|part| {
+            let mut y = layers[part].forward(x);
+            if let Some(updates) = &updates {
+                y = y + &updates[part];
+            }
+            y.reshape(by_heads)
+        });
+        let attended = causal_attention(qkv, self.scale, self.dropout, pass);
+        self.c_proj.forward_in(&attended, pass)
     }
 }
 
 impl Mlp {
-    fn forward(&self, x: &Tensor) -> Tensor {
-        self.c_proj.forward(&self.activation.forward(&self.c_fc.forward(x)))
+    fn forward(&self, x: &Tensor, pass: &mut Pass) -> Tensor {
+        let hidden = self.activation.forward(&self.c_fc.forward_in(x, pass));
+        self.c_proj.forward_in(&hidden, pass)
     }
 }
 
@@ -119,6 +132,7 @@ impl Gpt2 {
             dropout: config.embd_pdrop,
             sizes: Sizes {
                 vocabulary: config.vocab_size,
+                width,
                 positions: config.n_positions,
                 layers: config.n_layer,
                 kv_heads: config.n_head,
@@ -128,15 +142,31 @@ impl Gpt2 {
     }
 
     pub(crate) fn layout(&self, mesh: &Mesh) -> Layout {
-        vocabulary_layout(mesh, "wte.weight", self.lm_head.is_none())
+        let layout = vocabulary_layout(mesh, "wte.weight", self.lm_head.is_none())
             .rule("wpe.weight", spec![_, "fsdp"])
             .rule("h.*.attn.*.weight", spec!["fsdp", "tensor"])
             .rule("h.*.attn.*.bias", spec!["tensor"])
             .rule("h.*.mlp.c_fc.weight", spec!["fsdp", "tensor"])
             .rule("h.*.mlp.c_fc.bias", spec!["tensor"])
             .rule("h.*.*.c_proj.weight", spec!["tensor", "fsdp"])
-            .rule("h.*.*.c_proj.bias", spec![_])
-            .restricted_to(mesh)
+            .rule("h.*.*.c_proj.bias", spec![_]);
+        split_adapters(layout, self, &["h.*.*.c_proj"]).restricted_to(mesh)
+    }
+
+    pub(crate) fn adapter_sites(&mut self) -> Vec<Site<'_>> {
+        let width = self.sizes.width;
+        let mut sites = Vec::new();
+        for (depth, Block { attn, mlp, .. }) in self.h.iter_mut().enumerate() {
+            let name = |layer: &str| format!("transformer.h.{depth}.{layer}");
+            let fused = name("attn.c_attn");
+            sites.extend([
+                Site { name: fused, inputs: width, outputs: 3 * width, lora: &mut attn.lora },
+                Site::of(name("attn.c_proj"), &mut attn.c_proj),
+                Site::of(name("mlp.c_fc"), &mut mlp.c_fc),
+                Site::of(name("mlp.c_proj"), &mut mlp.c_proj),
+            ]);
+        }
+        sites
     }
 
     pub(crate) fn stored(&self, path: &str) -> Stored {
@@ -169,6 +199,7 @@ impl Block {
                 q: linear(width, width, 1.0),
                 k: linear(width, width, 1.0),
                 v: linear(width, width, 1.0),
+                lora: None,
                 c_proj: linear(width, width, residual_gain),
                 heads: config.n_head,
                 scale: config.attention_scale(depth),

@@ -1,104 +1,79 @@
 //! Llama, and the models that share its architecture.
 
 mod config;
+mod family;
+mod layer;
 mod rope;
 
 use std::sync::Arc;
 
 use meshloom_hub::Stored;
 use meshloom_mesh::Mesh;
-use meshloom_nn::{Activation, Embedding, Linear, Pass, RmsNorm, Rotary, causal_attention};
+use meshloom_nn::{Embedding, Linear, Pass, RmsNorm, Rotary};
 use meshloom_sharding::spec;
 use meshloom_tensor::{Layout, Rng, Tensor, Tree};
 
-use self::config::LlamaConfig;
+use self::config::{LayerType, LlamaConfig};
+pub(crate) use self::family::Family;
+use self::layer::{Layer, norm};
+use self::rope::Rope;
+use crate::adapter::{Site, split_adapters};
 use crate::language::Sizes;
 use crate::stored::{HEAD, in_base_model, vocabulary_layout};
 use crate::{Config, Result};
 
-/// Llama. Its paths are Hugging Face's, without the leading `model.`.
+/// Llama, or its relative Mistral, Qwen, Gemma or SmolLM3, as `model_type` says. Its paths are
+/// Hugging Face's, without the leading `model.`.
 #[derive(Clone, Debug, Tree)]
 pub struct Llama {
     embed_tokens: Embedding,
     layers: Vec<Layer>,
     norm: RmsNorm,
-    lm_head: Option<Linear>,
+    pub(crate) lm_head: Option<Linear>,
+    embedding_scale: Option<f64>,
+    logit_cap: Option<f64>,
     #[tree(plain)]
     frequencies: Arc<[f32]>,
+    /// Those of the sliding layers, if they have others.
+    #[tree(plain)]
+    sliding_frequencies: Option<Arc<[f32]>>,
     #[tree(plain)]
     pub(crate) sizes: Sizes,
-}
-
-#[derive(Clone, Debug, Tree)]
-struct Layer {
-    input_layernorm: RmsNorm,
-    self_attn: Attention,
-    post_attention_layernorm: RmsNorm,
-    mlp: Mlp,
-}
-
-#[derive(Clone, Debug, Tree)]
-struct Attention {
-    q_proj: Linear,
-    k_proj: Linear,
-    v_proj: Linear,
-    o_proj: Linear,
-    head_dim: usize,
-    dropout: f64,
-}
-
-#[derive(Clone, Debug, Tree)]
-struct Mlp {
-    gate_proj: Linear,
-    up_proj: Linear,
-    down_proj: Linear,
-    activation: Activation,
 }
 
 impl Llama {
     /// The last hidden states, `[batch, tokens, width]`, of `ids`, `[batch, tokens]`.
     pub fn hidden(&self, ids: &Tensor, pass: &mut Pass) -> Tensor {
-        let rotary = Rotary::at(&pass.positions(ids.dim(1)), &self.frequencies, pass.dtype());
-        let mut x = self.embed_tokens.forward(ids).cast(pass.dtype());
+        let positions = pass.positions(ids.dim(1));
+        let rotary = |frequencies: &[f32]| Rotary::at(&positions, frequencies, pass.dtype());
+        let full = rotary(&self.frequencies);
+        let sliding = self.sliding_frequencies.as_deref().map(rotary);
+
+        let mut x = self.embed_tokens.forward(ids);
+        if let Some(scale) = self.embedding_scale {
+            x = x.cast(x.dtype().accumulator()) * scale;
+        }
+        x = x.cast(pass.dtype());
         for layer in &self.layers {
-            x = layer.forward(&x, &rotary, pass);
+            let rotary = layer.rope.map(|layer_type| match (layer_type, &sliding) {
+                (LayerType::Sliding, Some(sliding)) => sliding,
+                _ => &full,
+            });
+            x = layer.forward(&x, rotary, pass);
         }
         self.norm.forward(&x)
     }
 
     /// The logits of hidden states.
     pub fn head(&self, hidden: &Tensor) -> Tensor {
-        match &self.lm_head {
+        let logits = match &self.lm_head {
             Some(head) => head.forward(hidden),
             None => self.embed_tokens.attend(hidden),
+        };
+        match self.logit_cap {
+            Some(cap) => (logits / cap).tanh() * cap,
+            None => logits,
         }
-    }
-}
-
-impl Layer {
-    fn forward(&self, x: &Tensor, rotary: &Rotary, pass: &mut Pass) -> Tensor {
-        let x = x + self.self_attn.forward(&self.input_layernorm.forward(x), rotary, pass);
-        &x + self.mlp.forward(&self.post_attention_layernorm.forward(&x))
-    }
-}
-
-impl Attention {
-    fn forward(&self, x: &Tensor, rotary: &Rotary, pass: &mut Pass) -> Tensor {
-        let [q, k, v] = [&self.q_proj, &self.k_proj, &self.v_proj].map(|layer| {
-            let y = layer.forward(x);
-            let [batch, tokens, width] = y.dims();
-            y.reshape([batch, tokens, width / self.head_dim, self.head_dim])
-        });
-        let qkv = [rotary.apply(&q), rotary.apply(&k), v];
-        let scale = (self.head_dim as f64).sqrt().recip();
-        self.o_proj.forward(&causal_attention(qkv, scale, self.dropout, pass))
-    }
-}
-
-impl Mlp {
-    fn forward(&self, x: &Tensor) -> Tensor {
-        let gate = self.activation.forward(&self.gate_proj.forward(x));
-        self.down_proj.forward(&(gate * self.up_proj.forward(x)))
     }
 }
 
@@ -107,21 +82,32 @@ impl Llama {
     pub fn new(config: &Config, rng: &mut Rng) -> Result<Self> {
         let file = config;
         let config = LlamaConfig::read(file)?;
+        let full = Rope::read(file, &config, LayerType::Full)?;
+        let sliding = Rope::read(file, &config, LayerType::Sliding)?;
         let LlamaConfig { vocab_size, hidden_size, initializer_range, .. } = config;
         let mut embed_tokens = Embedding::new(rng, vocab_size, hidden_size, initializer_range);
         embed_tokens.padding_row = config.padding_row();
         let lm_head = (!config.tie_word_embeddings).then(|| {
             Linear::from_weights(rng.normal([vocab_size, hidden_size], initializer_range), None)
         });
+        let mut layers = Vec::new();
+        for depth in 0..config.num_hidden_layers {
+            let rope = if config.layer_type(depth) == LayerType::Full { &full } else { &sliding };
+            layers.push(Layer::new(&config, depth, rope, rng));
+        }
         Ok(Self {
             embed_tokens,
-            layers: (0..config.num_hidden_layers).map(|_| Layer::new(&config, rng)).collect(),
-            norm: RmsNorm::new(hidden_size, config.rms_norm_eps),
+            layers,
+            norm: norm(&config, hidden_size),
             lm_head,
-            frequencies: rope::frequencies(file, config.head_dim())?,
+            embedding_scale: config.family.is_gemma().then(|| (hidden_size as f64).sqrt()),
+            logit_cap: config.logit_cap(),
+            sliding_frequencies: Some(sliding.frequencies).filter(|own| *own != full.frequencies),
+            frequencies: full.frequencies,
             sizes: Sizes {
                 vocabulary: vocab_size,
-                positions: config.max_position_embeddings,
+                width: hidden_size,
+                positions: full.positions,
                 layers: config.num_hidden_layers,
                 kv_heads: config.num_key_value_heads(),
                 head_dim: config.head_dim(),
@@ -130,11 +116,12 @@ impl Llama {
     }
 
     pub(crate) fn layout(&self, mesh: &Mesh) -> Layout {
-        vocabulary_layout(mesh, "embed_tokens.weight", self.lm_head.is_none())
+        let layout = vocabulary_layout(mesh, "embed_tokens.weight", self.lm_head.is_none())
             .rule("layers.*.*.*_proj.weight", spec!["tensor", "fsdp"])
             .rule("layers.*.*.o_proj.weight", spec!["fsdp", "tensor"])
-            .rule("layers.*.*.down_proj.weight", spec!["fsdp", "tensor"])
-            .restricted_to(mesh)
+            .rule("layers.*.*.down_proj.weight", spec!["fsdp", "tensor"]);
+        let narrowing = ["layers.*.*.o_proj", "layers.*.*.down_proj"];
+        split_adapters(layout, self, &narrowing).restricted_to(mesh)
     }
 
     pub(crate) fn stored(&self, path: &str) -> Stored {
@@ -146,34 +133,14 @@ impl Llama {
             _ => in_base_model("model", path),
         }
     }
-}
 
-impl Layer {
-    fn new(config: &LlamaConfig, rng: &mut Rng) -> Self {
-        let LlamaConfig { hidden_size, intermediate_size, attention_bias, mlp_bias, .. } = *config;
-        let query_width = config.num_attention_heads * config.head_dim();
-        let key_width = config.num_key_value_heads() * config.head_dim();
-        let mut linear = |inputs, outputs, has_bias: bool| {
-            let weight = rng.normal([outputs, inputs], config.initializer_range);
-            Linear::from_weights(weight, has_bias.then(|| Tensor::zeros([outputs])))
-        };
-        Self {
-            input_layernorm: RmsNorm::new(hidden_size, config.rms_norm_eps),
-            self_attn: Attention {
-                q_proj: linear(hidden_size, query_width, attention_bias),
-                k_proj: linear(hidden_size, key_width, attention_bias),
-                v_proj: linear(hidden_size, key_width, attention_bias),
-                o_proj: linear(query_width, hidden_size, attention_bias),
-                head_dim: config.head_dim(),
-                dropout: config.attention_dropout,
-            },
-            post_attention_layernorm: RmsNorm::new(hidden_size, config.rms_norm_eps),
-            mlp: Mlp {
-                gate_proj: linear(hidden_size, intermediate_size, mlp_bias),
-                up_proj: linear(hidden_size, intermediate_size, mlp_bias),
-                down_proj: linear(intermediate_size, hidden_size, mlp_bias),
-                activation: config.hidden_act,
-            },
+    pub(crate) fn adapter_sites(&mut self) -> Vec<Site<'_>> {
+        let mut sites = Vec::new();
+        for (depth, layer) in self.layers.iter_mut().enumerate() {
+            for (path, linear) in layer.projections() {
+                sites.push(Site::of(format!("model.layers.{depth}.{path}"), linear));
+            }
         }
+        sites
     }
 }

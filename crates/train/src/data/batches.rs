@@ -42,6 +42,16 @@ pub trait Batches<B: Tree>: Send + Sync {
         None
     }
 
+    /// For [`StepReport::counted_tokens`](crate::StepReport::counted_tokens).
+    fn counted_tokens(&self, _rows: Range<usize>) -> Result<Option<usize>> {
+        Ok(None)
+    }
+
+    /// The training rows of one pass over the data, for [`StepReport::epoch`](crate::StepReport::epoch).
+    fn rows_per_epoch(&self) -> Option<usize> {
+        None
+    }
+
     /// `batch` split over `mesh`, unless auto-sharding does that. By default the rows go over `data`
     /// and `fsdp`, and each tensor's second dimension over `sequence`.
     fn shard(&self, batch: B, mesh: &Mesh) -> B {
@@ -98,6 +108,10 @@ where
 
     fn held_out_rows(&self) -> usize {
         self.held_out.len()
+    }
+
+    fn rows_per_epoch(&self) -> Option<usize> {
+        Some(self.training.len())
     }
 
     fn held_out_batch(&self, rows: Range<usize>) -> Result<B> {

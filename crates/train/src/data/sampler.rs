@@ -3,6 +3,7 @@
 use meshloom_ir::splitmix::mix;
 
 use super::Tokens;
+use crate::error::require;
 use crate::{Error, Result};
 
 /// The order in which windows of the stream are taken.
@@ -18,7 +19,7 @@ pub enum Order {
 
 impl Order {
     /// Which of `count` items training row `row` takes, counted from the start of the run.
-    pub(super) fn index(self, row: usize, count: usize, seed: u64) -> usize {
+    pub(crate) fn index(self, row: usize, count: usize, seed: u64) -> usize {
         let epoch = row / count;
         match self {
             Self::Sequential => row % count,
@@ -50,29 +51,8 @@ impl Sampler {
         seed: u64,
         held_out: f64,
     ) -> Result<Self> {
-        if batch == 0 || seq == 0 {
-            return Err(Error::Setting(
-                "the batch and the sequence length must be at least 1".into(),
-            ));
-        }
-        if !(0.0..1.0).contains(&held_out) {
-            return Err(Error::Setting(format!("cannot hold out a fraction of {held_out}")));
-        }
-        let windows = tokens.len().saturating_sub(1) / seq;
-        let kept = (windows as f64 * held_out).ceil() as usize;
-        let short = |purpose, count| Error::TooLittleData {
-            data: tokens.name().into(),
-            purpose,
-            tokens: count,
-            needed: batch.saturating_mul(seq).saturating_add(1),
-        };
-        if windows - kept < batch {
-            return Err(short("to train on", tokens.len() - kept * seq));
-        }
-        if held_out > 0.0 && kept < batch {
-            return Err(short("held out", kept * seq + 1));
-        }
-        Ok(Self { tokens, seq, order, seed, training: windows - kept, held_out: kept })
+        let [training, held_out] = count_windows(&tokens, batch, seq, held_out)?;
+        Ok(Self { tokens, seq, order, seed, training, held_out })
     }
 
     /// Training row `row`, counted from the start of the run.
@@ -90,13 +70,42 @@ impl Sampler {
         self.window(self.training + row)
     }
 
-    pub(crate) fn tokens(&self) -> &Tokens {
-        &self.tokens
-    }
-
     fn window(&self, index: usize) -> Result<Vec<i32>> {
         self.tokens.read(index * self.seq..(index + 1) * self.seq + 1)
     }
+}
+
+/// The windows to train on, and the fraction `held_out` that follows them. Both must fill a batch.
+pub(super) fn count_windows(
+    tokens: &Tokens,
+    batch: usize,
+    seq: usize,
+    held_out: f64,
+) -> Result<[usize; 2]> {
+    require(batch > 0 && seq > 0, "the batch and the sequence length must be at least 1")?;
+    let windows = tokens.len().saturating_sub(1) / seq;
+    let kept = count_held_out(windows, held_out)?;
+    let short = |purpose, count| Error::TooLittleData {
+        data: tokens.name().into(),
+        purpose,
+        tokens: count,
+        needed: batch.saturating_mul(seq).saturating_add(1),
+    };
+    if windows - kept < batch {
+        return Err(short("to train on", tokens.len() - kept * seq));
+    }
+    if held_out > 0.0 && kept < batch {
+        return Err(short("held out", kept * seq + 1));
+    }
+    Ok([windows - kept, kept])
+}
+
+/// How many of `items` the fraction `held_out` is.
+pub(super) fn count_held_out(items: usize, held_out: f64) -> Result<usize> {
+    if !(0.0..1.0).contains(&held_out) {
+        return Err(Error::Setting(format!("cannot hold out a fraction of {held_out}")));
+    }
+    Ok((items as f64 * held_out).ceil() as usize)
 }
 
 /// A permutation of `0..count` that takes no memory: a Feistel network over the next power of

@@ -6,13 +6,14 @@ use std::path::Path;
 
 use memmap2::Mmap;
 use meshloom_hub::Tokenizer;
+use tempfile::SpooledData;
 use xxhash_rust::xxh3::Xxh3;
 
-use super::npy::Packing;
-use super::tokenize::{self, Packer};
+use super::packing::Packing;
+use super::{Corpus, Reading, TokenType};
 use crate::{Error, Result};
 
-/// So many ids of a file are checked when it is opened; the others when a batch reads them.
+/// So many ids are checked when their files are opened; the others when a batch reads them.
 const CHECKED_AT_ONCE: usize = 1 << 24;
 
 /// A fingerprint covers so many evenly spaced runs of ids: all of a stream that is no longer than
@@ -24,7 +25,7 @@ const RUN_LENGTH: usize = CHECKED_AT_ONCE / SAMPLED_RUNS;
 pub struct Vocabulary<'a> {
     /// Every id must be less than this.
     pub size: usize,
-    /// The id that follows each document of a JSON Lines file.
+    /// The id that follows each document, unless the tokenizer has an end token of its own.
     pub end_of_text: Option<u32>,
     /// Makes the tokenizer. It is called only for text.
     pub tokenizer: &'a dyn Fn() -> meshloom_hub::Result<Tokenizer>,
@@ -39,32 +40,71 @@ pub struct Tokens {
 
 enum Stream {
     Packed(Box<dyn AsRef<[u8]> + Send + Sync>, Packing),
+    /// Files of ids, one after the other.
+    Joined(Vec<Part>),
     Synthetic,
 }
 
+struct Part {
+    /// The place of its first token in the whole stream.
+    start: usize,
+    tokens: Tokens,
+}
+
 impl Tokens {
-    /// Opens a data file by its name: `.npy` (any integer type) and `.bin` (u16) hold ids and are
-    /// mapped, `.jsonl` has a `text` field on each line, and any other file is text.
+    /// Opens a data file, or a folder of them, as `meshloom train --data` does. Ids are mapped, and
+    /// text is tokenized. Records must be documents: a stream cannot say which of its tokens count.
     pub fn open(path: &Path, vocabulary: &Vocabulary) -> Result<Self> {
-        let extension = path.extension().map(|e| e.to_string_lossy().to_lowercase());
-        let stream = match extension.as_deref() {
-            Some("npy") => Stream::map(path, Packing::of_npy)?,
-            Some("bin") => Stream::map(path, Packing::of_bin)?,
-            Some("jsonl" | "ndjson") => tokenize::json_lines(path, vocabulary)?.into(),
-            _ => tokenize::text(path, vocabulary)?.into(),
-        };
-        let tokens = Self { name: path.display().to_string(), vocabulary: vocabulary.size, stream };
-        for index in 0..tokens.len().min(CHECKED_AT_ONCE) {
-            tokens.id(index)?;
-        }
-        Ok(tokens)
+        Corpus::read(&[path.into()], &Reading::of(vocabulary))?.into_stream()
     }
 
     /// The tokens of `text`. Messages call them `name`.
     pub fn of_text(name: &str, text: &str, vocabulary: &Vocabulary) -> Result<Self> {
-        let mut packer = Packer::new(name, vocabulary)?;
-        packer.document(text)?;
-        Ok(Self { name: name.into(), vocabulary: vocabulary.size, stream: packer.into() })
+        Corpus::of_text(name, text, &Reading::of(vocabulary))?.into_stream()
+    }
+
+    /// Maps files of ids as one stream.
+    pub(super) fn map(
+        name: String,
+        files: &[impl AsRef<Path>],
+        token_type: Option<TokenType>,
+        vocabulary: usize,
+    ) -> Result<Self> {
+        let mut parts = Vec::new();
+        let mut start = 0;
+        for path in files.iter().map(AsRef::as_ref) {
+            let bytes = File::open(path).and_then(|file| map(&file));
+            let bytes = bytes.map_err(|error| Error::file(path, error))?;
+            let packing = match path.extension().is_some_and(|end| end.eq_ignore_ascii_case("npy"))
+            {
+                true => Packing::of_npy(&bytes),
+                false => Packing::of_bin(path, &bytes, token_type, vocabulary),
+            };
+            let packing = packing.map_err(|cause| Error::file(path, cause))?;
+            let stream = Stream::Packed(Box::new(bytes), packing);
+            let tokens = Self { name: path.display().to_string(), vocabulary, stream };
+            for index in 0..tokens.len().min(CHECKED_AT_ONCE / files.len()) {
+                tokens.id(index)?;
+            }
+            let length = tokens.len();
+            parts.push(Part { start, tokens });
+            start += length;
+        }
+        Ok(Self { name, vocabulary, stream: Stream::Joined(parts) })
+    }
+
+    /// The ids that tokenizing has left in memory, or in a temporary file.
+    pub(super) fn of_spool(
+        name: String,
+        spool: SpooledData,
+        packing: Packing,
+        vocabulary: usize,
+    ) -> std::io::Result<Self> {
+        let stream = match spool {
+            SpooledData::InMemory(bytes) => Stream::Packed(Box::new(bytes.into_inner()), packing),
+            SpooledData::OnDisk(file) => Stream::Packed(Box::new(map(&file)?), packing),
+        };
+        Ok(Self { name, vocabulary, stream })
     }
 
     /// The endless stream whose token `i` is `(i * 7919 + 13) mod vocabulary`.
@@ -81,6 +121,7 @@ impl Tokens {
     pub fn len(&self) -> usize {
         match &self.stream {
             Stream::Packed(bytes, at) => ((**bytes).as_ref().len() - at.offset) / at.width,
+            Stream::Joined(parts) => parts.last().map_or(0, |last| last.start + last.tokens.len()),
             Stream::Synthetic => 1 << 48,
         }
     }
@@ -97,53 +138,59 @@ impl Tokens {
 
     /// Words that tell this stream from others by its ids, whatever its file's name and type.
     pub(crate) fn fingerprint(&self) -> String {
-        let Stream::Packed(bytes, packing) = &self.stream else { return "synthetic".into() };
-        let bytes = (**bytes).as_ref();
+        if self.is_synthetic() {
+            return "synthetic".into();
+        }
         let length = self.len();
         let last_start = length.saturating_sub(RUN_LENGTH);
         let runs = length.div_ceil(RUN_LENGTH).min(SAMPLED_RUNS);
         let mut hasher = Xxh3::new();
         for run in 0..runs {
             let start = last_start * run / (runs - 1).max(1);
-            let ids = (start..length.min(start + RUN_LENGTH)).map(|at| packing.read(bytes, at));
+            let ids = (start..length.min(start + RUN_LENGTH)).map(|at| self.unchecked(at));
             hasher.update(&Vec::from_iter(ids.flat_map(|id| (id as u32).to_le_bytes())));
         }
         format!("{length} tokens with the hash {:016x}", hasher.digest())
     }
 
+    pub(super) fn is_synthetic(&self) -> bool {
+        matches!(self.stream, Stream::Synthetic)
+    }
+
     fn id(&self, index: usize) -> Result<i32> {
+        if let Stream::Joined(parts) = &self.stream {
+            let part = part_with(parts, index);
+            return part.tokens.id(index - part.start);
+        }
         let vocabulary = self.vocabulary;
-        let id = match &self.stream {
-            Stream::Packed(bytes, packing) => packing.read((**bytes).as_ref(), index),
-            Stream::Synthetic => ((index * 7919 + 13) % vocabulary) as i128,
-        };
+        let id = self.unchecked(index);
         match i32::try_from(id) {
             Ok(known) if (0..vocabulary as i128).contains(&id) => Ok(known),
             _ => Err(Error::TokenRange { data: self.name.clone(), index, id, vocabulary }),
         }
     }
-}
 
-impl Stream {
-    /// Maps a file of ids, which lie in it as `packing` finds.
-    fn map(path: &Path, packing: fn(&[u8]) -> Result<Packing, String>) -> Result<Self> {
-        let bytes = map(path).map_err(|error| Error::file(path, error))?;
-        let packing = packing(&bytes).map_err(|cause| Error::file(path, cause))?;
-        Ok(Self::Packed(Box::new(bytes), packing))
+    fn unchecked(&self, index: usize) -> i128 {
+        match &self.stream {
+            Stream::Packed(bytes, packing) => packing.read((**bytes).as_ref(), index),
+            Stream::Joined(parts) => {
+                let part = part_with(parts, index);
+                part.tokens.unchecked(index - part.start)
+            }
+            Stream::Synthetic => ((index * 7919 + 13) % self.vocabulary) as i128,
+        }
     }
 }
 
-impl From<Packer> for Stream {
-    fn from(packer: Packer) -> Self {
-        Self::Packed(Box::new(packer.bytes), packer.packing)
-    }
+fn part_with(parts: &[Part], index: usize) -> &Part {
+    &parts[parts.partition_point(|part| part.start <= index) - 1]
 }
 
 #[allow(unsafe_code)]
-fn map(path: &Path) -> std::io::Result<Mmap> {
+fn map(file: &File) -> std::io::Result<Mmap> {
     // SAFETY: sound unless another program changes the file during the run, which the manual
     // forbids. The bytes are read only as integers, and each is checked before it is used.
-    unsafe { Mmap::map(&File::open(path)?) }
+    unsafe { Mmap::map(file) }
 }
 
 #[cfg(test)]

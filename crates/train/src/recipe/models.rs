@@ -16,12 +16,14 @@ pub struct Batch {
     pub inputs: Tensor,
     /// For a language model, the id that follows each input. A negative one does not count.
     pub targets: Tensor,
+    /// For rows that hold several texts, each input's [position](Pass::pack) in its own.
+    pub positions: Option<Tensor>,
 }
 
 impl Batch {
     /// A batch of these two.
     pub fn new(inputs: Tensor, targets: Tensor) -> Self {
-        Self { inputs, targets }
+        Self { inputs, targets, positions: None }
     }
 }
 
@@ -29,6 +31,9 @@ impl Model for LanguageModel {
     type Batch = Batch;
 
     fn loss(&self, batch: &Batch, pass: &mut Pass) -> Loss {
+        if let Some(positions) = &batch.positions {
+            pass.pack(positions);
+        }
         let logits = self.head(&self.hidden(&batch.inputs, pass));
         Loss::new(logits.cross_entropy(&batch.targets)).weighted(batch.targets.ge(0))
     }

@@ -2,31 +2,18 @@
 
 use std::path::Path;
 
-use meshloom_checkpoint::Notes;
-use meshloom_hub::{Config, Export, Repo, Tokenizer};
 use meshloom_mesh::Mesh;
-use meshloom_models::{LanguageModel, StackedLinear};
+use meshloom_models::StackedLinear;
+use meshloom_nn::ParameterGroup;
 use meshloom_runtime::{Computation, Runtime};
-use meshloom_tensor::Rng;
+use meshloom_tensor::Tree;
 
-use super::batches::{FixedBatch, TokenBatches};
-use super::{Batch, Dataset, ModelSource, Recipe, RecipeModel, builtin};
-use crate::data::{Batches, Tokens, Vocabulary};
-use crate::settings::{Settings, or_unset};
+use super::batches::FixedBatch;
+use super::language::{Language, Purpose, frozen};
+use super::{Dataset, ModelSource, Recipe, RecipeModel};
+use crate::data::Batches;
+use crate::settings::{Settings, listed, or_unset};
 use crate::{Result, TrainOptions, Trainer};
-
-const DROPOUT_KEYS: [&str; 4] = ["embd_pdrop", "attn_pdrop", "resid_pdrop", "attention_dropout"];
-
-/// Settings of `config.json` that may change without changing the model.
-const INCIDENTAL_KEYS: [&str; 7] = [
-    "_name_or_path",
-    "architectures",
-    "dtype",
-    "torch_dtype",
-    "transformers_version",
-    "use_cache",
-    "task_specific_params",
-];
 
 /// The step that `recipe` would run on `mesh`, captured and not compiled.
 ///
@@ -34,107 +21,55 @@ const INCIDENTAL_KEYS: [&str; 7] = [
 /// exist. The parameters are the inputs whose names start with `state.model.`.
 pub fn capture_step(recipe: &Recipe, mesh: &Mesh) -> Result<Computation> {
     recipe.check()?;
-    let recipe = Recipe { from_scratch: true, data: Dataset::Synthetic, ..recipe.clone() };
-    let (model, origin) = Origin::open(&recipe)?;
-    let batch = origin.data(&recipe, mesh)?.training_batch(0..recipe.batch)?;
-    recipe.options().capture_step(&model, &batch, mesh)
+    let options = recipe.options();
+    let rows = 0..recipe.batch;
+    if let ModelSource::StackedLinear { width } = recipe.model {
+        let model = RecipeModel::StackedLinear(frozen(StackedLinear::new(width), recipe)?);
+        let batch = FixedBatch::new(recipe, width, mesh).training_batch(rows)?;
+        return options.capture_step(&model, &batch, mesh);
+    }
+    let language = Language::open(recipe, Purpose::Planning)?;
+    let any_data = Recipe { data: Dataset::Synthetic, eval_data: Vec::new(), ..recipe.clone() };
+    let batch = language.data(&any_data)?.training_batch(rows)?;
+    options.capture_step(&RecipeModel::Language(language.model.into()), &batch, mesh)
 }
 
 impl Trainer {
-    /// A run of the model and the data that `recipe` names. It also locks the folder of the export
+    /// A run of the model and the data that `recipe` names. It also locks the folders of the exports
     /// before it reads the data, and is otherwise [`with_model`](Self::with_model).
     pub fn new(recipe: Recipe, mesh: &Mesh) -> Result<Self> {
         recipe.check()?;
-        let (model, origin) = Origin::open(&recipe)?;
         let mut options = recipe.options();
-        options.model_settings = origin.model_settings();
+        if let ModelSource::StackedLinear { width } = recipe.model {
+            let model = RecipeModel::StackedLinear(frozen(StackedLinear::new(width), &recipe)?);
+            return Self::open(model, options, mesh, recipe.settings(), || {
+                Ok(Box::new(FixedBatch::new(&recipe, width, mesh)))
+            });
+        }
+        let language = Language::open(&recipe, Purpose::Training)?;
+        for pattern in &recipe.no_decay {
+            language.model.matching(pattern)?;
+        }
+        options.model_settings = language.settings();
         Runtime::current()?.check_same("the settings", &[recipe.from_scratch.into()])?;
 
-        let mut export = None;
-        let trainer = Self::open(model, options, mesh, recipe.settings(), || {
-            export = origin.prepare_export(&recipe)?;
-            origin.data(&recipe, mesh)
+        let model = RecipeModel::Language(language.model.clone().into());
+        let mut exports = None;
+        let mut summary = None;
+        let mut trainer = Self::open(model, options, mesh, recipe.settings(), || {
+            // Moving it here drops its handles on the weights before those are loaded.
+            let language = language;
+            exports = language.prepare_exports(&recipe)?;
+            let data = language.data(&recipe)?;
+            summary = language.summarise(&data, &recipe)?;
+            Ok(Box::new(data))
         })?;
-        let Some(export) = export else { return Ok(trainer) };
+        trainer.data_summary = summary;
+        let Some(exports) = exports else { return Ok(trainer) };
         Ok(trainer.export_with(move |model| match model {
-            RecipeModel::Language(model) => Ok(export.write(&**model, |path| model.stored(path))?),
-            RecipeModel::StackedLinear(_) => {
-                unreachable!("only a language model prepares an export")
-            }
+            RecipeModel::Language(model) => exports.write(model),
+            RecipeModel::StackedLinear(_) => unreachable!("only a language model has exports"),
         }))
-    }
-}
-
-/// What a recipe's model was made from.
-enum Origin {
-    Language { config: Config, repo: Option<Repo>, vocabulary: usize },
-    StackedLinear { width: usize },
-}
-
-impl Origin {
-    fn open(recipe: &Recipe) -> Result<(RecipeModel, Self)> {
-        let repo = match recipe.model {
-            ModelSource::StackedLinear { width } => {
-                let model = RecipeModel::StackedLinear(StackedLinear::new(width));
-                return Ok((model, Self::StackedLinear { width }));
-            }
-            ModelSource::BuiltIn => None,
-            ModelSource::HuggingFace(ref name) => Some(Repo::open(name)?),
-        };
-        let config = match &repo {
-            Some(repo) => repo.config()?,
-            None => Config::parse(builtin::CONFIG, "the built-in model".as_ref())?,
-        };
-        // The export and the checkpoints keep the model's own rates of dropout.
-        let mut adjusted = config.clone();
-        if let Some(rate) = recipe.dropout {
-            for key in DROPOUT_KEYS {
-                adjusted.set(key, rate);
-            }
-        }
-        let mut model = LanguageModel::new(&adjusted, &mut Rng::new(recipe.seed))?;
-        model.check_length(recipe.seq)?;
-        if let Some(repo) = &repo
-            && !recipe.from_scratch
-        {
-            model = model.with_weights(repo)?;
-        }
-        let origin = Self::Language { config, repo, vocabulary: model.vocabulary() };
-        Ok((RecipeModel::Language(model.into()), origin))
-    }
-
-    fn model_settings(&self) -> Notes {
-        let Self::Language { config, .. } = self else { return Notes::new() };
-        let essential = config.entries().filter(|(key, _)| !INCIDENTAL_KEYS.contains(key));
-        essential.map(|(key, value)| (key.into(), value)).collect()
-    }
-
-    fn prepare_export(&self, recipe: &Recipe) -> Result<Option<Export>> {
-        let (Some(folder), Self::Language { config, repo, .. }) = (&recipe.export, self) else {
-            return Ok(None);
-        };
-        Ok(Some(Export::prepare(config, repo.as_ref(), folder)?))
-    }
-
-    fn data(&self, recipe: &Recipe, mesh: &Mesh) -> Result<Box<dyn Batches<Batch>>> {
-        match self {
-            Self::StackedLinear { width } => Ok(Box::new(FixedBatch::new(recipe, *width, mesh))),
-            Self::Language { config, repo, vocabulary } => {
-                let vocabulary = Vocabulary {
-                    size: *vocabulary,
-                    end_of_text: config.end_of_text()?.first().copied(),
-                    tokenizer: &|| repo.as_ref().map_or(Ok(Tokenizer::bytes()), Repo::tokenizer),
-                };
-                let tokens = match &recipe.data {
-                    Dataset::BuiltIn => {
-                        Tokens::of_text("the built-in text", &builtin::text(), &vocabulary)?
-                    }
-                    Dataset::Synthetic => Tokens::synthetic(vocabulary.size),
-                    Dataset::File(path) => Tokens::open(path, &vocabulary)?,
-                };
-                Ok(Box::new(TokenBatches::new(tokens, recipe)?))
-            }
-        }
     }
 }
 
@@ -144,12 +79,17 @@ impl Recipe {
         let Self {
             batch,
             steps,
+            epochs,
             seed,
             optimizer,
             rate,
             warmup,
             cosine,
+            lowest_rate,
+            betas,
+            epsilon,
             weight_decay,
+            no_decay,
             clip,
             dtype,
             rules,
@@ -169,9 +109,26 @@ impl Recipe {
             order: _,
             seq: _,
             held_out: _,
+            revision: _,
+            text_field: _,
+            token_type: _,
+            pack: _,
+            lora: _,
+            adapter: _,
+            freeze: _,
+            eval_data: _,
             export: _,
+            export_dtype: _,
+            export_shard_bytes: _,
+            export_adapter: _,
         } = self.clone();
+        let without_decay = |pattern| ParameterGroup::new(pattern).weight_decay(0.0);
         TrainOptions {
+            epochs,
+            lowest_rate,
+            betas,
+            epsilon,
+            groups: no_decay.into_iter().map(without_decay).collect(),
             seed,
             optimizer,
             warmup,
@@ -200,6 +157,13 @@ impl Recipe {
         settings.training("--model", model_name(&self.model));
         settings.training("--dropout", or_unset(self.dropout));
         settings.training("--held-out", self.held_out);
+        settings.training("--revision", or_unset(self.revision.as_ref()));
+        settings.training("--pack", self.pack);
+        settings.training("--freeze", listed(self.freeze.iter().cloned()));
+        settings.training("--adapter", or_unset(self.adapter.as_ref()));
+        let lora = self.lora.as_ref();
+        settings.training("--lora-alpha", or_unset(lora.map(|lora| lora.alpha)));
+        settings.training("--lora-dropout", or_unset(lora.map(|lora| lora.dropout)));
         settings.other("--from-scratch", self.from_scratch);
         settings.other("--export", or_unset(self.export.as_deref().map(Path::display)));
         settings

@@ -121,6 +121,26 @@ pub(super) fn dropout(runner: &Runner<'_>, recorder: &mut Recorder<'_>) -> Resul
     Ok(())
 }
 
+pub(super) fn lora(runner: &Runner<'_>, recorder: &mut Recorder<'_>) -> Result<()> {
+    let args = runner.args;
+    for model in args.language_models_or(&[SMOLLM2]) {
+        for layout in args.layouts_or_single() {
+            let work = Training::new(args, model, layout);
+            let mut ours = work.meshloom(runner, "meshloom")?;
+            ours.command.args(["--lora", "16"]);
+            recorder.compare(Case {
+                subject: subject(Part::Lora, "LoRA of rank 16, against a full step", &work, 0.75),
+                ours,
+                references: vec![work.meshloom(runner, "a full step")?],
+                steps: work.steps,
+                // New adapters add nothing.
+                losses: Losses::StartAlike(losses::F32),
+            })?;
+        }
+    }
+    Ok(())
+}
+
 fn subject(part: Part, title: &str, work: &Training<'_>, target: f64) -> Subject {
     Subject { target: Some(target), ..part.subject(title, work.model, work.setting()) }
 }

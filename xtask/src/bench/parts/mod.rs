@@ -34,6 +34,8 @@ pub(super) enum Part {
     Bf16,
     /// GPT-2 with its dropout against without.
     Dropout,
+    /// A step of LoRA against a full one.
+    Lora,
     /// The time and memory of `fsdp=512` against `fsdp=64`, on a tiny model.
     Growth,
     /// A token of `generate` against reading the weights from memory.
@@ -50,7 +52,7 @@ pub(super) enum Part {
 
 impl Part {
     /// The other parts install PyTorch or JAX, so they run only when they are named.
-    pub(super) const USUAL: [Self; 9] = [
+    pub(super) const USUAL: [Self; 10] = [
         Self::Micro,
         Self::Overheads,
         Self::Planning,
@@ -58,6 +60,7 @@ impl Part {
         Self::Peak,
         Self::Bf16,
         Self::Dropout,
+        Self::Lora,
         Self::Growth,
         Self::Generate,
     ];
@@ -73,6 +76,7 @@ impl Part {
             Self::Peak => language::peak(runner, recorder),
             Self::Bf16 => language::bf16(runner, recorder),
             Self::Dropout => language::dropout(runner, recorder),
+            Self::Lora => language::lora(runner, recorder),
             Self::Growth => growth::run(runner, recorder),
             Self::Generate => generate::run(runner, recorder),
             Self::Programs => programs::run(runner, recorder),

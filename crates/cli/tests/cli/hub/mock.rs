@@ -7,7 +7,11 @@ use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 pub(super) const MODEL: &str = "weavers/tiny-llama";
-const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
+/// A name that redirects to [`MODEL`].
+pub(super) const OLD_NAME: &str = "weavers/old-llama";
+/// A branch beside `main`.
+pub(super) const BRANCH: &str = "refs/pr/1";
+pub(super) const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 
 pub(super) struct Hub {
     pub(super) endpoint: String,
@@ -22,6 +26,16 @@ pub(super) struct State {
     pub(super) token: Option<&'static str>,
     /// The connection ends at this byte of any file, also in a download that resumes.
     pub(super) cut_at: Option<usize>,
+    /// Likewise, but only once for each entry, and the connection stays open and silent.
+    pub(super) stalls_at: Vec<usize>,
+    /// So many of the next requests are answered with 429.
+    pub(super) busy_for: usize,
+    /// Another host, to which each file is redirected.
+    pub(super) contents_at: Option<String>,
+    /// Whether any request has had a token.
+    pub(super) has_seen_token: bool,
+    /// The bytes of files that were sent.
+    pub(super) bytes_sent: usize,
     pub(super) requests: usize,
     /// The files of which bytes were sent, once for each time.
     pub(super) downloads: Vec<String>,
@@ -32,6 +46,11 @@ struct Request {
     path: String,
     /// The names are in lower case.
     headers: BTreeMap<String, String>,
+}
+
+struct Response {
+    bytes: Vec<u8>,
+    stalls: bool,
 }
 
 impl Hub {
@@ -57,7 +76,12 @@ impl Hub {
 fn serve(mut stream: TcpStream, state: &Mutex<State>) -> io::Result<()> {
     let Some(request) = Request::read(&stream) else { return Ok(()) };
     let response = state.lock().unwrap().answer(&request);
-    stream.write_all(&response)
+    stream.write_all(&response.bytes)?;
+    if response.stalls {
+        // This returns once the client has gone.
+        io::copy(&mut stream, &mut io::sink())?;
+    }
+    Ok(())
 }
 
 impl Request {
@@ -79,7 +103,7 @@ impl Request {
     fn file(&self) -> Option<&str> {
         let rest = self.path.strip_prefix(&format!("/{MODEL}/resolve/"))?;
         let (revision, file) = rest.split_once('/')?;
-        ["main", COMMIT].contains(&revision).then_some(file)
+        ["main", COMMIT, &BRANCH.replace('/', "%2F")].contains(&revision).then_some(file)
     }
 
     /// The first byte of the range that it asks for.
@@ -89,14 +113,34 @@ impl Request {
 }
 
 impl State {
-    fn answer(&mut self, request: &Request) -> Vec<u8> {
+    fn answer(&mut self, request: &Request) -> Response {
         self.requests += 1;
+        self.has_seen_token |= request.headers.contains_key("authorization");
+        if self.busy_for > 0 {
+            self.busy_for -= 1;
+            return head("429 Too Many Requests", 0, "retry-after: 0\r\n");
+        }
         let wanted = self.token.map(|token| format!("Bearer {token}"));
         if wanted.is_some() && request.headers.get("authorization") != wanted.as_ref() {
             return head("401 Unauthorized", 0, "x-error-code: GatedRepo\r\n");
         }
+        if request.path.contains(OLD_NAME) {
+            let location = request.path.replace(OLD_NAME, MODEL);
+            return head("307 Temporary Redirect", 0, &format!("location: {location}\r\n"));
+        }
+        if let Some(folder) =
+            request.path.strip_prefix(&format!("/api/models/{MODEL}/tree/{COMMIT}/"))
+        {
+            let paths = self.files.keys().filter(|path| path.starts_with(folder));
+            let entries = paths.map(|path| serde_json::json!({ "type": "file", "path": path }));
+            let list = serde_json::Value::from_iter(entries).to_string();
+            let mut response = head("200 OK", list.len(), "");
+            response.bytes.extend(list.bytes());
+            return response;
+        }
         let Some(name) = request.file() else {
-            return head("404 Not Found", 0, "x-error-code: RepoNotFound\r\n");
+            let missing = if request.path.contains(MODEL) { "Revision" } else { "Repo" };
+            return head("404 Not Found", 0, &format!("x-error-code: {missing}NotFound\r\n"));
         };
         let mut headers = format!("x-repo-commit: {COMMIT}\r\n");
         let Some(file) = self.files.get(name) else {
@@ -105,8 +149,13 @@ impl State {
 
         let mut hasher = DefaultHasher::new();
         file.hash(&mut hasher);
-        headers += &format!("etag: \"{:040x}\"\r\n", hasher.finish());
+        let etag = format!("etag: \"{:040x}\"\r\n", hasher.finish());
         let length = file.len();
+        if let Some(host) = &self.contents_at {
+            headers += &format!("x-linked-{etag}x-linked-size: {length}\r\n");
+            return head("302 Found", 0, &format!("{headers}location: {host}{}\r\n", request.path));
+        }
+        headers += &etag;
         let start = request.start().unwrap_or(0);
         let mut status = "200 OK";
         if request.start().is_some() {
@@ -115,14 +164,20 @@ impl State {
         }
         let mut response = head(status, length - start, &headers);
         if request.method == "GET" {
-            response.extend(&file[start..self.cut_at.unwrap_or(length).clamp(start, length)]);
+            let stall = self.stalls_at.pop_if(|&mut byte| byte < length);
+            let end = stall.or(self.cut_at).unwrap_or(length).clamp(start, length);
+            response.stalls = stall.is_some();
+            response.bytes.extend(&file[start..end]);
+            self.bytes_sent += end - start;
             self.downloads.push(name.into());
         }
         response
     }
 }
 
-fn head(status: &str, length: usize, headers: &str) -> Vec<u8> {
-    format!("HTTP/1.1 {status}\r\nconnection: close\r\ncontent-length: {length}\r\n{headers}\r\n")
-        .into()
+fn head(status: &str, length: usize, headers: &str) -> Response {
+    let text = format!(
+        "HTTP/1.1 {status}\r\nconnection: close\r\ncontent-length: {length}\r\n{headers}\r\n"
+    );
+    Response { bytes: text.into(), stalls: false }
 }

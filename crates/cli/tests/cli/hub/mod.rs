@@ -1,5 +1,4 @@
-//! Models from the Hugging Face Hub, as a user sees them: nothing here knows how the client asks,
-//! or how its cache is laid out.
+//! Models from the Hugging Face Hub, as a user sees them.
 
 mod mock;
 
@@ -10,7 +9,7 @@ use std::process::Command;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use self::mock::{Hub, MODEL};
+use self::mock::{BRANCH, COMMIT, Hub, MODEL, OLD_NAME};
 use crate::support::*;
 
 /// A Hub with the tiny Llama, and a user whose cache is empty.
@@ -95,13 +94,17 @@ fn a_cut_download_fails_and_never_counts_as_cached() {
 #[test]
 fn an_export_fetches_the_tokenizer_before_the_first_step() {
     let scene = Scene::new();
-    let companions = [("tokenizer.json", " ".repeat(1000)), ("chat_template.jinja", "hi".into())];
-    scene.assert_has_pytorchs_loss(&mut scene.train(MODEL));
+    let companions = [
+        ("tokenizer.json", " ".repeat(900_000)),
+        ("chat_template.jinja", "hi".into()),
+        ("additional_chat_templates/tool_use.jinja", "ho".into()),
+    ];
     for (name, text) in &companions {
         scene.hub.state().files.insert((*name).into(), text.clone().into());
     }
 
-    scene.hub.state().cut_at = Some(10);
+    // The weights are shorter than this.
+    scene.hub.state().cut_at = Some(800_000);
     let failed = exits_with(1, scene.train(MODEL).args(["--export", "out"]));
     assert_eq!(failed.says(&["tokenizer.json"]).stdout, "");
 
@@ -110,4 +113,44 @@ fn an_export_fetches_the_tokenizer_before_the_first_step() {
     for (name, text) in companions {
         assert_eq!(fs::read_to_string(scene.home.path().join("out").join(name)).unwrap(), text);
     }
+}
+
+#[test]
+fn a_busy_hub_and_a_stalled_download_are_tried_again_and_no_byte_comes_twice() {
+    let scene = Scene::new();
+    scene.hub.state().busy_for = 3;
+    scene.hub.state().stalls_at = vec![200_000, 100_000];
+    scene.assert_has_pytorchs_loss(scene.train(MODEL).env("HF_HUB_DOWNLOAD_TIMEOUT", "2"));
+    let state = scene.hub.state();
+    assert!(state.stalls_at.is_empty());
+    assert_eq!(state.bytes_sent, state.files.values().map(Vec::len).sum::<usize>());
+}
+
+#[test]
+fn the_token_follows_a_renamed_model_and_goes_to_no_other_host() {
+    let scene = Scene::new();
+    let contents = Hub::start(scene.hub.state().files.clone());
+    scene.hub.state().token = Some("right");
+    scene.hub.state().contents_at = Some(contents.endpoint.clone());
+    let token = scene.home.path().join("token");
+    fs::write(&token, "right\n").unwrap();
+    let mut train = scene.train(OLD_NAME);
+    train.env("HF_TOKEN", "").env("HF_TOKEN_PATH", token).env("HF_HUB_OFFLINE", "False");
+    scene.assert_has_pytorchs_loss(&mut train);
+    assert!(contents.state().bytes_sent > 0 && !contents.state().has_seen_token);
+}
+
+#[test]
+fn processes_share_one_download_in_the_cache_of_huggingface_hub() {
+    let scene = Scene::new();
+    let start = |_| scene.train(MODEL).args(["--revision", BRANCH]).spawn().unwrap();
+    for child in Vec::from_iter((0..3).map(start)) {
+        assert!(child.wait_with_output().unwrap().status.success());
+    }
+    assert_eq!(scene.hub.state().downloads, ["config.json", "model.safetensors"]);
+    let cache = scene.home.path().join(".cache/huggingface/hub/models--weavers--tiny-llama");
+    assert_eq!(fs::read_to_string(cache.join("refs").join(BRANCH)).unwrap(), COMMIT);
+    let link = fs::read_link(cache.join("snapshots").join(COMMIT).join("config.json")).unwrap();
+    assert!(link.starts_with("../../blobs"), "{link:?}");
+    exits_with(2, scene.train(MODEL).args(["--revision", "v9"])).says(&["no revision `v9`"]);
 }

@@ -1,0 +1,222 @@
+//! A recipe's language model, its data and its exports.
+
+use meshloom_checkpoint::Notes;
+use meshloom_hub::{Config, Export, Repo, Tokenizer};
+use meshloom_ir::DType;
+use meshloom_models::{Adapter, LanguageModel};
+use meshloom_tensor::{Rng, Role, Tensor, Tree};
+
+use super::batches::TokenBatches;
+use super::{Dataset, ModelSource, Recipe, builtin};
+use crate::Result;
+use crate::data::{Batches, Corpus, DataSummary, Reading, Tokens, Vocabulary};
+
+const DROPOUT_KEYS: [&str; 4] = ["embd_pdrop", "attn_pdrop", "resid_pdrop", "attention_dropout"];
+const POSITIONS_KEYS: [&str; 2] = ["max_position_embeddings", "n_positions"];
+
+/// Settings of `config.json` that may change without changing the model.
+const INCIDENTAL_KEYS: [&str; 7] = [
+    "_name_or_path",
+    "architectures",
+    "dtype",
+    "torch_dtype",
+    "transformers_version",
+    "use_cache",
+    "task_specific_params",
+];
+
+/// What a model is wanted for.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Purpose {
+    Training,
+    /// No weight is read, and no sequence is too long.
+    Planning,
+}
+
+/// A language model, and what it was made from.
+pub(super) struct Language {
+    pub(super) model: LanguageModel,
+    config: Config,
+    repo: Option<Repo>,
+    adapter: Option<Adapter>,
+}
+
+/// The folders that a run writes at its end.
+pub(super) struct Exports {
+    model: Option<Export>,
+    adapter: Option<Export>,
+}
+
+impl Language {
+    pub(super) fn open(recipe: &Recipe, purpose: Purpose) -> Result<Self> {
+        let repo = match (&recipe.model, &recipe.revision) {
+            (ModelSource::HuggingFace(name), None) => Some(Repo::open(name)?),
+            (ModelSource::HuggingFace(name), Some(at)) => Some(Repo::open(name)?.at_revision(at)?),
+            _ => None,
+        };
+        let config = match &repo {
+            Some(repo) => repo.config()?,
+            None => Config::parse(builtin::CONFIG, "the built-in model".as_ref())?,
+        };
+        let rng = &mut Rng::new(recipe.seed);
+        let mut model = initial_model(&config, recipe, purpose, rng)?;
+        let pretrained = repo.as_ref().filter(|_| !recipe.from_scratch);
+        if let (Some(repo), Purpose::Training) = (pretrained, purpose) {
+            model = model.with_stored_head(repo)?;
+        }
+        let adapter = match (&recipe.lora, &recipe.adapter) {
+            (Some(options), _) => {
+                let base_model = repo.as_ref().map(Repo::to_string).unwrap_or_default();
+                Some(Adapter::new(options, &model, &base_model)?)
+            }
+            (None, Some(name)) => Some(Adapter::open(&Repo::open(name)?)?),
+            (None, None) => None,
+        };
+
+        // What is frozen when the weights load keeps its stored type.
+        model = if adapter.is_some() { model.freeze("**")? } else { frozen(model, recipe)? };
+        match (pretrained, purpose) {
+            (Some(repo), Purpose::Training) => model = model.with_weights(repo)?,
+            (Some(_), Purpose::Planning) => model = with_stored_types(&model, &config)?,
+            (None, _) => {}
+        }
+        if let Some(adapter) = &adapter {
+            model = frozen(model.with_adapter(adapter, recipe.dropout, rng)?, recipe)?;
+        }
+        Ok(Self { model, config, repo, adapter })
+    }
+
+    /// The settings that a resumed run must keep.
+    pub(super) fn settings(&self) -> Notes {
+        let essential = self.config.entries().filter(|(key, _)| !INCIDENTAL_KEYS.contains(key));
+        essential.map(|(key, value)| (key.into(), value)).collect()
+    }
+
+    pub(super) fn prepare_exports(&self, recipe: &Recipe) -> Result<Option<Exports>> {
+        let mut exports = Exports { model: None, adapter: None };
+        if let Some(folder) = &recipe.export {
+            let mut export = self.model.prepare_export(&self.config, self.repo.as_ref(), folder)?;
+            if let Some(bytes) = recipe.export_shard_bytes {
+                export = export.shard_bytes(bytes);
+            }
+            exports.model = Some(export.dtype(recipe.export_dtype));
+        }
+        if let (Some(folder), Some(adapter)) = (&recipe.export_adapter, &self.adapter) {
+            exports.adapter = Some(adapter.prepare_export(folder)?);
+        }
+        Ok((exports.model.is_some() || exports.adapter.is_some()).then_some(exports))
+    }
+
+    pub(super) fn data(&self, recipe: &Recipe) -> Result<TokenBatches> {
+        let vocabulary = Vocabulary {
+            size: self.model.vocabulary(),
+            end_of_text: self.config.end_of_text()?.first().copied(),
+            tokenizer: &|| self.tokenizer(),
+        };
+        let reading = Reading {
+            vocabulary: &vocabulary,
+            repo: self.repo.as_ref(),
+            text_field: recipe.text_field.as_deref(),
+            token_type: recipe.token_type,
+            longest_example: recipe.seq + 1,
+        };
+        let corpus = match &recipe.data {
+            Dataset::BuiltIn => {
+                if let Some(repo) = &self.repo {
+                    tracing::warn!(
+                        "no `--data` is given, so `{repo}` trains on the built-in text: generated \
+                         sentences about weaving"
+                    );
+                }
+                Corpus::of_text("the built-in text", &builtin::text(), &reading)?
+            }
+            Dataset::Synthetic => Corpus::of_ids(Tokens::synthetic(vocabulary.size)),
+            Dataset::File(path) => Corpus::read(std::slice::from_ref(path), &reading)?,
+            Dataset::Files(paths) => Corpus::read(paths, &reading)?,
+        };
+        let evaluation =
+            (!recipe.eval_data.is_empty()).then(|| Corpus::read(&recipe.eval_data, &reading));
+        TokenBatches::new(corpus, evaluation.transpose()?, recipe)
+    }
+
+    pub(super) fn summarise(
+        &self,
+        data: &TokenBatches,
+        recipe: &Recipe,
+    ) -> Result<Option<DataSummary>> {
+        let epochs = match recipe.epochs {
+            Some(epochs) => epochs as f64,
+            None => {
+                recipe.steps as f64 * recipe.batch as f64
+                    / data.rows_per_epoch().unwrap_or(1) as f64
+            }
+        };
+        let corpus = &data.training.corpus;
+        // Ids need no tokenizer, and the model may have none.
+        let lacks_one = corpus.tokenizer.is_none() && !corpus.files.is_empty();
+        let for_ids = lacks_one.then(|| self.tokenizer().ok()).flatten();
+        DataSummary::of(&data.training, epochs, corpus.tokenizer.as_ref().or(for_ids.as_ref()))
+    }
+
+    fn tokenizer(&self) -> meshloom_hub::Result<Tokenizer> {
+        self.repo.as_ref().map_or(Ok(Tokenizer::bytes()), Repo::tokenizer)
+    }
+}
+
+impl Exports {
+    /// If one of the two fails, the other still keeps the work.
+    pub(super) fn write(&self, model: &LanguageModel) -> Result<()> {
+        let adapter =
+            self.adapter.as_ref().map_or(Ok(()), |export| model.write_adapters_to(export));
+        let merged = self.model.as_ref().map_or(Ok(()), |export| model.write_to(export));
+        Ok(adapter.and(merged)?)
+    }
+}
+
+/// The model of `config` with the recipe's dropout. The export and the checkpoints keep its own.
+fn initial_model(
+    config: &Config,
+    recipe: &Recipe,
+    purpose: Purpose,
+    rng: &mut Rng,
+) -> Result<LanguageModel> {
+    let mut config = config.clone();
+    if let Some(rate) = recipe.dropout {
+        for key in DROPOUT_KEYS {
+            config.set(key, rate);
+        }
+    }
+    let model = LanguageModel::new(&config, rng)?;
+    match model.check_length(recipe.seq) {
+        Ok(()) => Ok(model),
+        Err(error) if purpose == Purpose::Planning => {
+            tracing::warn!("{error}, so training would refuse it");
+            for key in POSITIONS_KEYS {
+                config.set(key, recipe.seq);
+            }
+            Ok(LanguageModel::new(&config, rng)?)
+        }
+        Err(error) => Err(error.into()),
+    }
+}
+
+pub(super) fn frozen<M: Tree>(mut model: M, recipe: &Recipe) -> Result<M> {
+    for pattern in &recipe.freeze {
+        model = model.freeze(pattern)?;
+    }
+    Ok(model)
+}
+
+/// A stand-in for `model`, whose frozen weights have the type that `config` says its files have.
+fn with_stored_types(model: &LanguageModel, config: &Config) -> Result<LanguageModel> {
+    let stored: Option<String> = config.get("dtype")?.or(config.get("torch_dtype")?);
+    let dtype = match stored.as_deref() {
+        Some("bfloat16") => DType::BF16,
+        Some("float16") => DType::F16,
+        _ => DType::F32,
+    };
+    Ok(model.map(|weight| match weight.role() {
+        Role::Frozen => Tensor::full(dtype, weight.shape(), 0),
+        _ => weight.clone(),
+    }))
+}
