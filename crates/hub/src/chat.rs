@@ -13,6 +13,10 @@ use crate::{Config, Error, Repo, Result, TextReader, Tokenizer, jinja};
 
 const LONGEST_TEMPLATE: u64 = 16 << 20;
 
+/// The names of the templates that are used.
+const DEFAULT: &str = "default";
+const TOOL_USE: &str = "tool_use";
+
 /// A conversation, as transformers' `apply_chat_template` takes it.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
@@ -33,6 +37,8 @@ impl Chat {
 /// A model's chat template.
 pub struct ChatTemplate {
     environment: Environment<'static>,
+    /// The template for conversations with tools, if they have one of their own.
+    for_tools: Option<Environment<'static>>,
     special_tokens: BTreeMap<&'static str, String>,
 }
 
@@ -51,38 +57,47 @@ struct Named {
 }
 
 impl Repo {
-    /// The template in `chat_template.jinja`, or else in `tokenizer_config.json`.
+    /// The template in `chat_template.jinja`, or else in `tokenizer_config.json`. As in transformers,
+    /// conversations with tools get the one called `tool_use` if there is one.
     pub fn chat_template(&self, tokenizer: &Tokenizer) -> Result<ChatTemplate> {
-        if let Some(path) = self.find("chat_template.jinja")? {
-            return ChatTemplate::new(&TextReader::read_all(&path, LONGEST_TEMPLATE)?, tokenizer);
-        }
-        let configured = match self.find("tokenizer_config.json")? {
-            Some(path) => Config::read(&path)?.get("chat_template")?,
-            None => None,
-        };
-        let source = match configured {
-            Some(Configured::One(source)) => Some(source),
-            Some(Configured::Several(all)) => {
-                all.into_iter().find(|one| one.name == "default").map(|one| one.template)
-            }
-            None => None,
-        };
+        let sources = self.template_sources()?;
         let missing = || {
             Error::ChatTemplate(format!(
                 "of `{self}` is missing: take an instruction-tuned model, or put a \
                  `chat_template.jinja` into the model's folder"
             ))
         };
-        ChatTemplate::new(&source.ok_or_else(missing)?, tokenizer)
+        let usual = ChatTemplate::new(sources.get(DEFAULT).ok_or_else(missing)?, tokenizer)?;
+        let for_tools = sources.get(TOOL_USE).map(|source| compile(source)).transpose()?;
+        Ok(ChatTemplate { for_tools, ..usual })
+    }
+
+    /// The Jinja text of each template, by its name.
+    fn template_sources(&self) -> Result<BTreeMap<String, String>> {
+        let mut sources = BTreeMap::new();
+        if let Some(path) = self.find("chat_template.jinja")? {
+            sources.insert(DEFAULT.into(), TextReader::read_all(&path, LONGEST_TEMPLATE)?);
+            if let Some(path) = self.find("additional_chat_templates/tool_use.jinja")? {
+                sources.insert(TOOL_USE.into(), TextReader::read_all(&path, LONGEST_TEMPLATE)?);
+            }
+        } else if let Some(path) = self.find("tokenizer_config.json")? {
+            match Config::read(&path)?.get("chat_template")? {
+                Some(Configured::One(source)) => _ = sources.insert(DEFAULT.into(), source),
+                Some(Configured::Several(all)) => {
+                    sources.extend(all.into_iter().map(|one| (one.name, one.template)));
+                }
+                None => {}
+            }
+        }
+        Ok(sources)
     }
 }
 
 impl ChatTemplate {
     /// Compiles the Jinja text `source`, which may use the special tokens of `tokenizer`.
     pub fn new(source: &str, tokenizer: &Tokenizer) -> Result<Self> {
-        let environment = jinja::environment(source)
-            .map_err(|error| Error::ChatTemplate(format!("cannot be read: {error}")))?;
-        Ok(Self { environment, special_tokens: tokenizer.special.clone() })
+        let special_tokens = tokenizer.special.clone();
+        Ok(Self { environment: compile(source)?, for_tools: None, special_tokens })
     }
 
     /// The text of a whole conversation. It has all its special tokens.
@@ -119,8 +134,10 @@ impl ChatTemplate {
                 rendered => rendered?,
             };
             let answered = self.render_first(chat, index + 1, false)?;
-            let added = &answered[common_prefix(&prompt, &answered)..];
-            let from = common_prefix(text, &prompt).max(done);
+            let question = chat.messages[..index].last().and_then(|last| last["content"].as_str());
+            let question = question.unwrap_or_default().trim();
+            let added = &answered[end_of_prompt(&answered, &prompt, question, 0)..];
+            let from = end_of_prompt(text, &prompt, question, done);
             let Some(turn) = self.find_turn(&text[from..], added, message) else {
                 return Err(Error::ChatTemplate(format!(
                     "rewrites message {} once others follow it, so its tokens cannot be told",
@@ -163,9 +180,34 @@ impl ChatTemplate {
         for (name, token) in &self.special_tokens {
             context[name] = token.as_str().into();
         }
-        let template = self.environment.get_template(jinja::NAME);
+        let for_tools = self.for_tools.as_ref().filter(|_| chat.tools.is_some());
+        let template = for_tools.unwrap_or(&self.environment).get_template(jinja::NAME);
         let rendered = template.and_then(|template| template.render(Serde(&context)));
         rendered.map_err(|error| Error::ChatTemplate(format!("failed: {error}")))
+    }
+}
+
+fn compile(source: &str) -> Result<Environment<'static>> {
+    jinja::environment(source)
+        .map_err(|error| Error::ChatTemplate(format!("cannot be read: {error}")))
+}
+
+/// Where `prompt`, whose last message says `question`, ends in the longer rendering `text`. That is
+/// not before `earliest`.
+///
+/// Most renderings start with their prompts. But Mistral's template moves the system's message to the
+/// last one, and so the two part before the question. They meet again at its end.
+fn end_of_prompt(text: &str, prompt: &str, question: &str, earliest: usize) -> usize {
+    let shared = common_prefix(text, prompt);
+    let from = text.floor_char_boundary(shared.saturating_sub(question.len())).max(earliest);
+    let in_prompt =
+        prompt.rfind(question).map(|at| at + question.len()).filter(|&end| end > shared);
+    let in_text = text[from..].find(question).map(|at| from + at + question.len());
+    match in_prompt.zip(in_text).filter(|_| !question.is_empty()) {
+        Some((in_prompt, in_text)) => {
+            in_text + common_prefix(&text[in_text..], &prompt[in_prompt..])
+        }
+        None => shared.max(earliest),
     }
 }
 
@@ -212,6 +254,21 @@ mod tests {
         assert_eq!(turns("", ""), [plain, plain]);
         assert_eq!(turns("<think></think> ", ""), [plain, "yes.<assistant>[<think></think> yes.]"]);
         assert_eq!(turns("", "</s>"), [plain, "yes.<assistant>[yes.</s>]"]);
+    }
+
+    #[test]
+    fn a_system_message_that_moves_makes_no_question_count() {
+        let template = template(
+            "{% for m in messages %}{% if m.role == 'user' %}[I]{% if loop.last %}Be brief. {% endif %}\
+             {{ m.content }}[/I]{% else %} {{ m.content }}</s>{% endif %}{% endfor %}",
+        );
+        let chat = chat(&["Be", "one", "two", "two"]);
+        let text = template.render(&chat).unwrap();
+        let turns = template.assistant_turns(&chat, 0, &text, usize::MAX).unwrap();
+        assert_eq!(
+            Vec::from_iter(turns.into_iter().map(|turn| &text[turn])),
+            [" one</s>", " two</s>"]
+        );
     }
 
     #[test]

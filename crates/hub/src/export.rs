@@ -133,6 +133,14 @@ impl Export {
         let start_writer = || -> Result<Writer> {
             let lock = FolderLock::acquire(folder)?;
             replace::recover(folder).map_err(|error| failed(folder, error))?;
+            let other_config = if kind == Kind::Model { ADAPTER_CONFIG } else { CONFIG };
+            if folder.join(other_config).exists() {
+                let cause = format!(
+                    "it has a file `{other_config}`, and transformers would put the adapter in a folder on \
+                     the model there; export to a folder of its own"
+                );
+                return Err(Error::file(folder, cause));
+            }
             let companions = companions()?;
             let old_files = kind.files_in(folder)?.join(", ");
             if !old_files.is_empty() {

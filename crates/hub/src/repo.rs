@@ -58,7 +58,7 @@ impl Repo {
             Ok(Some(path)) => Config::read(&path)?.end_of_text()?,
             Ok(None) => Vec::new(),
             // A cached model is still of use when the Hub is out of reach.
-            Err(error @ Error::Download { .. }) => {
+            Err(error @ (Error::Download { .. } | Error::Denied(_))) => {
                 tracing::warn!(
                     "generation stops at the end tokens of `config.json` alone: {error}"
                 );

@@ -60,7 +60,12 @@ impl Repo {
         let mut tokenizer = Tokenizer::read(&self.get("tokenizer.json")?)?;
         if let Some(path) = self.find("tokenizer_config.json")? {
             let config = Config::read(&path)?;
-            tokenizer.follow_class(&config)?;
+            // Transformers takes Mistral's file as it is, whichever class that names.
+            let model = self.at_hand("config.json").map(|path| Config::read(&path)).transpose()?;
+            let model_type = model.map(|model| model.get::<String>("model_type")).transpose()?;
+            if model_type.flatten().as_deref() != Some("mistral") {
+                tokenizer.follow_class(&config)?;
+            }
             tokenizer.add_listed_tokens(&config)?;
         }
         // Older folders name their special tokens only there.

@@ -9,6 +9,8 @@ use meshloom_mesh::Mesh;
 use crate::TrainOptions;
 
 const OPTIMIZER: &str = "optimizer";
+/// The batch of a run that has epochs.
+const EPOCH_BATCH: &str = "batch of epochs";
 /// The start of the notes that hold the model's settings.
 const MODEL_PREFIX: &str = "config.";
 
@@ -105,7 +107,7 @@ impl Settings {
         }
         if epochs.is_some() {
             // The rows that fill an epoch's last batch count in the position in the data.
-            self.fixed("batch with --epochs", batch);
+            self.fixed(EPOCH_BATCH, batch);
         }
 
         let rules = rules.iter().map(|(pattern, spec)| format!("{pattern}={spec}"));
@@ -158,8 +160,9 @@ impl Settings {
 
     /// How the run that left `saved` differs in what must stay the same.
     pub(crate) fn conflicts_with(&self, saved: &Notes) -> Vec<String> {
-        let saved_model = saved.keys().filter(|key| key.starts_with(MODEL_PREFIX));
-        let keys: BTreeSet<_> = self.fixed.keys().chain(saved_model).collect();
+        let only_saved =
+            saved.keys().filter(|key| key.starts_with(MODEL_PREFIX) || *key == EPOCH_BATCH);
+        let keys: BTreeSet<_> = self.fixed.keys().chain(only_saved).collect();
         let mut conflicts = Vec::new();
         for key in keys {
             // Release 0.1.0 does not note the optimizer. Its tensors tell all the same.
@@ -168,7 +171,13 @@ impl Settings {
             }
             let was = saved.get(key).map_or("null", String::as_str);
             let is = self.fixed.get(key).map_or("null", String::as_str);
-            if was != is {
+            if was != is && key == EPOCH_BATCH {
+                let [was, is] = [was, is].map(|batch| match batch {
+                    "null" => "`--steps`".into(),
+                    _ => format!("`--epochs` with `--batch {batch}`"),
+                });
+                conflicts.push(format!("the run had {was}, and now has {is}"));
+            } else if was != is {
                 let dashes = if key.starts_with(MODEL_PREFIX) { "" } else { "--" };
                 conflicts.push(format!("`{dashes}{key}` was {was}, and is now {is}"));
             }

@@ -88,3 +88,20 @@ fn a_plan_goes_on_past_the_models_positions_and_training_does_not() {
     exits_with(2, &mut meshloom(folder.path(), "train --model . --seq 300"))
         .says(&["256 positions"]);
 }
+
+#[test]
+fn a_run_of_epochs_resumes_exactly_and_only_with_its_batch() {
+    let folder = chat_model();
+    let train = |flags: &str| {
+        let run =
+            "train --model . --data messages.jsonl --lora 2 --lora-dropout 0.2 --lr 0.01 --json";
+        meshloom(folder.path(), &format!("{run} {flags}"))
+    };
+    let whole = json(&mut train("--epochs 2"));
+    json(&mut train("--epochs 1 --checkpoint-dir run --export-adapter out"));
+    let resume = |flags: &str| train(&format!("--checkpoint-dir run --resume {flags}"));
+    exits_with(2, &mut resume("--steps 9")).says(&["had `--epochs` with `--batch 4`"]);
+    exits_with(2, &mut resume("--epochs 2 --batch 2")).says(&["`--batch 2`"]);
+    exits_with(2, &mut resume("--epochs 2 --export out")).says(&["adapter_config.json"]);
+    assert_eq!(json(&mut resume("--epochs 2"))[2]["loss"], whole[5]["loss"]);
+}

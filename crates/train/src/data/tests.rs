@@ -101,6 +101,7 @@ fn faulty_records_are_refused_with_their_line() {
     assert_refused("a.csv", b"id,body\n1,a", &["`id`, `body`", "--text-field"]);
     assert_refused("a.csv", b"id,text\n1,a\n2,b, c\n", &["line 3", "3 cells", "quotes"]);
     assert_refused("a.csv", b"id,text\n1,\"a\n2,b\n", &["line 2", "never closed"]);
+    assert_refused("a.csv", b"id,type\n1,text\n2,text", &["`id`, `type`", "--text-field"]);
     assert_refused("a.csv", b"text,text\na,b\n", &["two columns"]);
     assert_refused("a.csv", b"id,text\n1,caf\xe9\n", &["line 2", "not UTF-8"]);
     assert_refused("a.jsonl", b"{\"text\": \"a\"}\n{\"text\": 1}", &["line 2", "not a string"]);
@@ -120,7 +121,8 @@ fn other_kinds_of_file_are_named() {
     }
     assert_refused("a.txt.gz", &gzip(&[&[0; 257][..], b"ustar\0"].concat()), &["tar archive"]);
     assert_refused("a.txt", b"{\"text\": \"a\"}\n", &["name it .jsonl"]);
-    assert_refused("a.txt", b"id\ttext\n1\ta\n", &["name it .tsv"]);
+    assert_refused("a.txt", b"id\ttext\n1\ta\n", &["holds a table"]);
+    assert_refused("a.txt", b"prompt;completion\na;b\n", &["holds a table"]);
     assert_refused("a.bin", "plain words ".repeat(10).as_bytes(), &["holds text"]);
 }
 

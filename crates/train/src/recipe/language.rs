@@ -81,7 +81,9 @@ impl Language {
             (None, _) => {}
         }
         if let Some(adapter) = &adapter {
-            model = frozen(model.with_adapter(adapter, recipe.dropout, rng)?, recipe)?;
+            // New adapters have the rate that the recipe gives them.
+            let dropout = recipe.dropout.filter(|_| recipe.adapter.is_some());
+            model = frozen(model.with_adapter(adapter, dropout, rng)?, recipe)?;
         }
         Ok(Self { model, config, repo, adapter })
     }

@@ -107,7 +107,7 @@ pub struct Recipe {
     pub no_decay: Vec<String>,
     /// The limit on the gradients' global norm; 0 is none.
     pub clip: f64,
-    /// Replaces the rates of dropout in the configurations of the model and its adapters.
+    /// Replaces the rates of dropout in the configurations of the model and of `adapter`.
     pub dropout: Option<f64>,
     /// The element type of activations and products. Weights and their updates stay `f32`.
     pub dtype: DType,

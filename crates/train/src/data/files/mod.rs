@@ -130,9 +130,14 @@ fn check_is_prose(start: &str, names: FieldNames<'_>) -> Result<(), &'static str
     {
         return Err("it holds JSON records; name it .jsonl to have them read as such");
     }
-    let columns: Vec<_> = start.lines().next().unwrap_or_default().split('\t').collect();
-    if columns.len() > 1 && names.are_among(columns.into_iter()) {
-        return Err("it holds a table; name it .tsv to have its rows read as records");
+    let first_line = start.lines().next().unwrap_or_default();
+    for separator in table::SEPARATORS {
+        let columns: Vec<_> = first_line.split(char::from(separator)).collect();
+        // Prose has a space after its commas.
+        let is_header = columns.len() > 1 && columns.iter().all(|name| !name.starts_with(' '));
+        if is_header && names.are_among(columns.into_iter().map(|name| name.trim_matches('"'))) {
+            return Err("it holds a table; name it .csv or .tsv to have its rows read as records");
+        }
     }
     Ok(())
 }

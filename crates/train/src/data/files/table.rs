@@ -9,7 +9,7 @@ use super::{Fields, Take, at_line};
 use crate::data::record::FieldNames;
 use crate::{Error, Result};
 
-const SEPARATORS: [u8; 4] = [b',', b'\t', b';', b'|'];
+pub(super) const SEPARATORS: [u8; 4] = [b',', b'\t', b';', b'|'];
 
 /// A table of one column has no separator, so no comma in a cell is taken for one. UTF-8 never has
 /// this byte.
@@ -27,6 +27,8 @@ struct Header {
     /// Its number among the rows that are not blank lines, from 0.
     row: usize,
     names: StringRecord,
+    /// A title is narrower than its table. Under a row that is as full, this one is data.
+    is_under_data: bool,
 }
 
 pub(super) fn read(mut text: Text, names: FieldNames<'_>, take: Take<'_>) -> Result<()> {
@@ -61,14 +63,21 @@ fn find_header(start: &str, names: FieldNames<'_>) -> Result<Header, String> {
     let mut candidates = Vec::new();
     for separator in SEPARATORS {
         let rows = reader(separator, start.as_bytes()).into_records().map_while(Result::ok);
+        let mut fullest_above = 0;
         for (row, cells) in rows.take(MOST_TITLE_ROWS).enumerate() {
+            let filled = cells.iter().filter(|cell| !cell.trim().is_empty()).count();
+            let is_under_data = fullest_above >= filled.max(2);
+            fullest_above = if filled == 0 { 0 } else { fullest_above.max(filled) };
             let separator = if cells.len() == 1 { NO_SEPARATOR } else { separator };
-            candidates.push(Header { separator, row, names: cells });
+            candidates.push(Header { separator, row, names: cells, is_under_data });
         }
     }
     // Of the readings of one row, the one with the most columns goes first.
     candidates.sort_by_key(|header| (header.row, usize::MAX - header.names.len()));
-    match candidates.iter().position(|header| names.are_among(header.names.iter())) {
+    match candidates
+        .iter()
+        .position(|header| !header.is_under_data && names.are_among(header.names.iter()))
+    {
         Some(found) => Ok(candidates.swap_remove(found)),
         None => {
             let first = candidates.iter().flat_map(|header| &header.names);
