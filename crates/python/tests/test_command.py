@@ -40,7 +40,13 @@ CONFIGS = {
         **SIZES,
         "model_type": "llama",
         "rope_theta": 20.0,
-        "rope_scaling": {**YARN, "beta_fast": 2, "truncate": False, "mscale": 2, "mscale_all_dim": 1},
+        "rope_scaling": {
+            **YARN,
+            "beta_fast": 2,
+            "truncate": False,
+            "mscale": 2,
+            "mscale_all_dim": 1,
+        },
     },
     "mistral": {**SIZES, "model_type": "mistral", "sliding_window": None},
     "qwen2": {
@@ -79,7 +85,9 @@ def load(folder):
 
 def loss(model, ids, counts=None):
     ids = torch.tensor(ids)
-    losses = torch.nn.functional.cross_entropy(model(ids[None, :-1]).logits[0], ids[1:], reduction="none")
+    losses = torch.nn.functional.cross_entropy(
+        model(ids[None, :-1]).logits[0], ids[1:], reduction="none"
+    )
     return (losses if counts is None else losses[torch.tensor(counts[1:])]).mean().item()
 
 
@@ -89,7 +97,9 @@ def test_models_and_their_exports_have_the_loss_of_transformers(name, tmp_path):
     base.mkdir()
     (base / "config.json").write_text(json.dumps(CONFIGS[name]))
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(base))
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.from_pretrained(base)
+    )
     for parameter in model.parameters():
         parameter.data += 0.3 * torch.randn_like(parameter)
     model.save_pretrained(base)
@@ -139,7 +149,10 @@ def test_added_tokens_tools_and_a_template_in_the_configuration(tmp_path):
         "{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"
     )
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
-    messages = [{"role": "user", "content": "lions <é>"}, {"role": "assistant", "content": " ions#no"}]
+    messages = [
+        {"role": "user", "content": "lions <é>"},
+        {"role": "assistant", "content": " ions#no"},
+    ]
     tools = [{"name": "<b>", "arguments": {"z": 1.5, "a": None}}]
     (tmp_path / "chat.json").write_text(json.dumps({"messages": messages, "tools": tools}))
     step = run("train", "--model", folder, "--data", tmp_path / "chat.json", "--epochs", 1)[0]
@@ -149,7 +162,9 @@ def test_added_tokens_tools_and_a_template_in_the_configuration(tmp_path):
     encoding = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
     counts = [start >= text.index(" ions") for start, _ in encoding["offset_mapping"]]
     assert step["counted_tokens"] == sum(counts)
-    assert step["loss"] == pytest.approx(loss(load(folder), encoding["input_ids"], counts), abs=3e-5)
+    assert step["loss"] == pytest.approx(
+        loss(load(folder), encoding["input_ids"], counts), abs=3e-5
+    )
 
 
 def test_tensorboard_reads_the_log_of_a_run_and_its_resumption(tmp_path):

@@ -24,7 +24,7 @@ fn a_run_says_what_it_read_and_ends_with_a_plot() {
         "Read messages.jsonl: 11 records",
         "2.00 epochs",
         r"<|turn|>assistant\n⟦and conditions for<|end|>\n⟧",
-        "Training 2,976 of 46,632 parameters",
+        "Training 2,880 of 46,536 parameters",
         "step     0  held-out loss",
         "loss  steps 1 to ",
     ];
