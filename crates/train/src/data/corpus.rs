@@ -193,7 +193,7 @@ impl Corpus {
             );
         }
         if null > 0 {
-            tracing::warn!("{name}: {null} of {records} records are left out, as they are null");
+            tracing::warn!("{name}: {null} of {records} records are left out, as they are null or empty");
         }
     }
 }

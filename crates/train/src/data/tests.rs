@@ -79,6 +79,12 @@ fn every_container_gives_the_same_documents() {
 }
 
 #[test]
+fn a_typed_table_keeps_its_text_and_loses_its_totals() {
+    assert_eq!(spelled(&ids(read("a.csv", b"id, text\n1, a\n2,  b\nTotal,\n"))), "a$ b$");
+    assert_refused("a.csv", b"id, text\n1, \"a\"\n", &["line 2", "without a space"]);
+}
+
+#[test]
 fn a_folder_is_its_data_files_by_name() {
     let files: [(&str, &[u8]); 4] = [
         ("b.csv", b"body\nb"),

@@ -3,6 +3,7 @@
 use std::io::Read;
 
 use csv::{ReaderBuilder, StringRecord};
+use serde_json::Value;
 
 use super::text::{Text, passed_on};
 use super::{Fields, Take, at_line};
@@ -101,8 +102,18 @@ impl Header {
             ));
         }
         let mut fields = Fields::new();
-        for (name, cell) in self.names.iter().zip(row) {
-            let is_repeated = fields.insert(name.into(), cell.into()).is_some();
+        // A header that was typed as `id, text` has that space in every row.
+        let has_spaces = self.names.iter().skip(1).all(|name| name.starts_with(' '));
+        for (column, (name, mut cell)) in self.names.iter().zip(row).enumerate() {
+            if has_spaces && column > 0 {
+                cell = cell.strip_prefix(' ').unwrap_or(cell);
+                if cell.starts_with('"') {
+                    return Err("a quote must follow its separator without a space".into());
+                }
+            }
+            // Rows of totals or of units have no text, and a table cannot say null in another way.
+            let value = if cell.is_empty() { Value::Null } else { cell.into() };
+            let is_repeated = fields.insert(name.into(), value).is_some();
             if is_repeated && !name.trim().is_empty() {
                 return Err(format!("the header has two columns called `{}`", name.escape_debug()));
             }
