@@ -193,7 +193,9 @@ impl Corpus {
             );
         }
         if null > 0 {
-            tracing::warn!("{name}: {null} of {records} records are left out, as they are null or empty");
+            tracing::warn!(
+                "{name}: {null} of {records} records are left out, as they are null or empty"
+            );
         }
     }
 }
