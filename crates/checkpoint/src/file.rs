@@ -8,8 +8,6 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use half::slice::HalfFloatSliceExt;
-use half::{bf16, f16};
 use meshloom_ir::{DType, Literal, Type};
 use meshloom_runtime::{Region, for_each_run};
 use meshloom_tensor::Tensor;
@@ -144,7 +142,7 @@ impl TensorFile {
         }
         let mut raw = Literal::zeros(stored.with_shape(sizes(part)));
         self.read_into(name, &whole(stored), part, part, raw.bytes_mut())?;
-        out.copy_from_slice(convert(&raw, dtype).bytes());
+        out.copy_from_slice(raw.convert(dtype).bytes());
         Ok(())
     }
 
@@ -297,16 +295,6 @@ fn stored_as(dtype: DType) -> Dtype {
         DType::F32 => Dtype::F32,
         DType::F64 => Dtype::F64,
     }
-}
-
-pub(crate) fn convert(data: &Literal, dtype: DType) -> Literal {
-    // Widening 16-bit weights is the usual case, and `half` does it with SIMD.
-    let widened = match (data.values::<bf16>(), data.values::<f16>()) {
-        (Some(values), _) if dtype == DType::F32 => values.to_f32_vec(),
-        (_, Some(values)) if dtype == DType::F32 => values.to_f32_vec(),
-        _ => return Literal::from_fn(data.ty().with_dtype(dtype), |index| data.get(index)),
-    };
-    Literal::new(data.ty().shape.clone(), &widened).expect("it has as many elements as before")
 }
 
 fn whole(ty: &Type) -> Vec<Range<usize>> {

@@ -8,7 +8,7 @@ use meshloom_ir::{DType, Literal, Type};
 use meshloom_runtime::Region;
 use meshloom_tensor::{Tensor, Tree};
 
-use crate::file::{convert, sizes};
+use crate::file::sizes;
 use crate::fit::{OptionalFields, fits, is_placeholder};
 use crate::manifest::{Manifest, Notes, Piece, hex, manifest_path, shards_path};
 use crate::{Error, Result, TensorFile};
@@ -163,7 +163,7 @@ impl Stored {
         }
         let mut narrow = Literal::zeros(self.ty.with_shape(sizes(region)));
         self.read(region, narrow.bytes_mut())?;
-        out.copy_from_slice(convert(&narrow, dtype).bytes());
+        out.copy_from_slice(narrow.convert(dtype).bytes());
         Ok(())
     }
 

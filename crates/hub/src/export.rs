@@ -113,7 +113,7 @@ impl Export {
         for shard in &shards {
             keep_failure(&mut draft, |draft| draft.start_file(&shard.file, self.header(shard)));
             for fused in &shard.tensors {
-                let data = converted(change(&fused.name, fused.join()?)?, self.ty(fused).dtype);
+                let data = change(&fused.name, fused.join()?)?.convert(self.ty(fused).dtype);
                 check_finite(&data, &fused.name, &self.folder.join(&shard.file))?;
                 keep_failure(&mut draft, |draft| draft.write(&data));
             }
@@ -332,7 +332,7 @@ impl Fused<'_> {
         let dtype = joined.ty().dtype;
         let row_bytes = self.parts[0].dim(-1) * dtype.bytes();
         for (index, part) in self.parts.iter().enumerate() {
-            let data = converted(part.gather()?, dtype);
+            let data = part.gather()?.convert(dtype);
             let rows = joined.bytes_mut().chunks_exact_mut(row_bytes);
             let slots = rows.skip(index).step_by(self.parts.len());
             for (slot, row) in slots.zip(data.bytes().chunks_exact(row_bytes)) {
@@ -341,13 +341,6 @@ impl Fused<'_> {
         }
         Ok(joined)
     }
-}
-
-fn converted(data: Literal, dtype: DType) -> Literal {
-    if data.ty().dtype == dtype {
-        return data;
-    }
-    Literal::from_fn(data.ty().with_dtype(dtype), |index| data.get(index))
 }
 
 fn failed(path: &Path, error: io::Error) -> Error {

@@ -218,3 +218,23 @@ pub(crate) fn common_prefix(a: &str, b: &str) -> usize {
 fn failed(error: tokenizers::Error) -> Error {
     Error::Tokenizer(error.to_string())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_continuation_keeps_its_first_space_and_a_text_its_opening_token() {
+        let json = r#"{
+            "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always"},
+            "decoder": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always"},
+            "post_processor": {"type": "BertProcessing", "cls": ["<s>", 2], "sep": ["</s>", 3]},
+            "model": {"type": "WordLevel", "vocab": {"▁a": 0, "▁b": 1}, "unk_token": "▁a"}}"#;
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, json).unwrap();
+        let tokenizer = Tokenizer::read(file.path()).unwrap();
+        assert_eq!(tokenizer.decode(&[1]).unwrap(), "b");
+        assert_eq!(tokenizer.decode_after(&[0], &[1]).unwrap(), " b");
+        assert_eq!(tokenizer.frame().unwrap(), [[2], [3]]);
+    }
+}

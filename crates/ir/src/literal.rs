@@ -5,6 +5,7 @@ use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use bytemuck::pod_read_unaligned as read;
+use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 
@@ -115,6 +116,21 @@ impl Literal {
     pub fn scalars(&self) -> impl ExactSizeIterator<Item = Scalar> + '_ {
         let dtype = self.ty.dtype;
         self.bytes().chunks_exact(dtype.bytes()).map(move |bytes| Scalar::load(dtype, bytes))
+    }
+
+    /// The same numbers as `dtype`, each as [`Scalar::convert`] gives it.
+    #[must_use]
+    pub fn convert(self, dtype: DType) -> Self {
+        if self.ty().dtype == dtype {
+            return self;
+        }
+        // Widening 16-bit weights is the usual case, and `half` does it with SIMD.
+        let widened = match (self.values::<bf16>(), self.values::<f16>()) {
+            (Some(values), _) if dtype == DType::F32 => values.to_f32_vec(),
+            (_, Some(values)) if dtype == DType::F32 => values.to_f32_vec(),
+            _ => return Self::from_fn(self.ty().with_dtype(dtype), |index| self.get(index)),
+        };
+        Self::new(self.ty().shape.clone(), &widened).expect("it has as many elements as before")
     }
 
     /// The elements, each converted to `f64`.

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use meshloom_hub::{Stored, Weights};
-use meshloom_ir::Literal;
+use meshloom_ir::{DType, Literal};
 use meshloom_mesh::suggest;
 use meshloom_nn::{Linear, Lora};
 use meshloom_sharding::spec;
@@ -227,7 +227,7 @@ impl LanguageModel {
             .strip_suffix(".weight")
             .and_then(|layer| adapters.get(layer))
         {
-            Some(lora) => merged(&weight, lora, self.stores_inputs_first()),
+            Some(lora) => merged(weight, lora, self.stores_inputs_first()),
             None => Ok(weight),
         };
         export.write_with(&base, |path| base.stored(path), merge)
@@ -280,14 +280,15 @@ fn stored(path: &str) -> Stored {
 
 /// `weight` plus the adapter's update, in `f32`. The host computes it, so that only one merged
 /// weight exists at a time, wherever the devices keep the three matrices.
-fn merged(weight: &Literal, lora: &Lora, inputs_first: bool) -> Result<Literal> {
-    let floats = |data: &Literal| -> Vec<f32> {
-        (0..data.ty().elements()).map(|index| data.get(index).float() as f32).collect()
+fn merged(weight: Literal, lora: &Lora, inputs_first: bool) -> Result<Literal> {
+    let floats = |data: Literal| -> Vec<f32> {
+        data.convert(DType::F32).values().expect("it was converted").to_vec()
     };
-    let a = floats(&lora.a.gather()?);
-    let b = floats(&lora.b.gather()?);
+    let a = floats(lora.a.gather()?);
+    let b = floats(lora.b.gather()?);
     let [rank, inputs] = lora.a.dims();
     let outputs = lora.b.dim(0);
+    let shape = weight.ty().shape.clone();
     let mut sum = floats(weight);
     for (output, weights_of_b) in b.chunks_exact(rank).enumerate() {
         let mut update = vec![0.0; inputs];
@@ -302,5 +303,5 @@ fn merged(weight: &Literal, lora: &Lora, inputs_first: bool) -> Result<Literal> 
             sum[place] += lora.scale as f32 * total;
         }
     }
-    Ok(Literal::new(weight.ty().shape.clone(), &sum).expect("it has the weight's elements"))
+    Ok(Literal::new(shape, &sum).expect("it has the weight's elements"))
 }

@@ -179,21 +179,27 @@ impl LlamaConfig {
     }
 
     pub(super) fn has_rope(&self, depth: usize) -> bool {
-        match (self.family, &self.no_rope_layers) {
-            (Family::SmolLm3, Some(has_rope)) => has_rope[depth] != 0,
-            (Family::SmolLm3, None) => !(depth + 1).is_multiple_of(self.no_rope_layer_interval),
-            _ => true,
+        if self.family != Family::SmolLm3 {
+            return true;
+        }
+        match &self.no_rope_layers {
+            Some(has_rope) => has_rope[depth] != 0,
+            None => !(depth + 1).is_multiple_of(self.no_rope_layer_interval),
         }
     }
 
     pub(super) fn biases(&self) -> Biases {
-        let (query_key_value, output) = match self.family {
-            Family::Mistral => (false, false),
-            Family::Qwen2 => (true, false),
-            _ => (self.attention_bias, self.attention_bias),
+        let configured = Biases {
+            query_key_value: self.attention_bias,
+            output: self.attention_bias,
+            mlp: false,
         };
-        let mlp = self.mlp_bias && matches!(self.family, Family::Llama | Family::SmolLm3);
-        Biases { query_key_value, output, mlp }
+        match self.family {
+            Family::Llama | Family::SmolLm3 => Biases { mlp: self.mlp_bias, ..configured },
+            Family::Qwen3 | Family::Gemma2 | Family::Gemma3 => configured,
+            Family::Mistral => Biases { query_key_value: false, output: false, mlp: false },
+            Family::Qwen2 => Biases { query_key_value: true, output: false, mlp: false },
+        }
     }
 
     pub(super) fn activation(&self) -> Activation {

@@ -73,10 +73,10 @@ pub(super) fn filler(dtype: DType) -> Scalar {
     if dtype.is_float() { f64::NAN.into() } else { 0.into() }
 }
 
-/// Pads or cuts a dimension at its end.
-pub(super) fn resize(b: &mut Builder, x: Value, dim: usize, size: usize) -> Value {
+/// Pads a dimension with `fill` at its end, or cuts it there.
+pub(super) fn resize(b: &mut Builder, x: Value, dim: usize, size: usize, fill: Scalar) -> Value {
     match size.checked_sub(b.shape(x)[dim]) {
-        Some(more) => b.pad_dim(x, dim, Padding::edges(0, more as i64), filler(b.ty(x).dtype)),
+        Some(more) => b.pad_dim(x, dim, Padding::edges(0, more as i64), fill),
         None => b.narrow(x, dim, 0, size),
     }
 }

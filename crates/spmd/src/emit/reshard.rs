@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use hashbrown::HashMap;
-use meshloom_ir::{Builder, Collective, Direction, Op, Padding, Type, Value};
+use meshloom_ir::{Builder, Collective, Direction, Op, Scalar, Type, Value};
 use meshloom_mesh::{Axes, Axis};
 use meshloom_sharding::Sharding;
 
@@ -33,25 +33,19 @@ pub(super) fn reshard(
     for Step { kind, axes, after } in route(&ty.shape, from, to) {
         let shape = after.padded_shape(&ty.shape);
         // Pads a dimension, so that it can be cut into equal shards.
-        let divisible = |b: &mut Builder, dim: usize| resize(b, x, dim, shape[dim] * axes.size());
+        let divisible =
+            |b: &mut Builder, dim: usize, fill| resize(b, x, dim, shape[dim] * axes.size(), fill);
         x = match kind {
             StepKind::Slice(dim) => {
-                let padded = divisible(b, dim);
+                let padded = divisible(b, dim, filler(ty.dtype));
                 let start = offset(b, &axes, shape[dim]);
                 dynamic_narrow(b, padded, dim, start, shape[dim])
             }
             StepKind::Collective(kind) => {
                 let operand = match kind {
                     // Zeros, which a backend can leave out of the sums.
-                    Collective::ReduceScatter(dim)
-                        if shape[dim] * axes.size() > b.shape(x)[dim] =>
-                    {
-                        let missing = shape[dim] * axes.size() - b.shape(x)[dim];
-                        b.pad_dim(x, dim, Padding::edges(0, missing as i64), 0)
-                    }
-                    Collective::ReduceScatter(split) | Collective::AllToAll { split, .. } => {
-                        divisible(b, split)
-                    }
+                    Collective::ReduceScatter(dim) => divisible(b, dim, Scalar::Int(0)),
+                    Collective::AllToAll { split, .. } => divisible(b, split, filler(ty.dtype)),
                     _ => x,
                 };
                 let received = collective(b, kind, &axes, operand);

@@ -128,12 +128,15 @@ impl Corpus {
 
     /// Words that tell these data from others.
     pub(crate) fn fingerprint(&self) -> String {
-        match self.uncounted.iter().map(Range::len).sum() {
-            0 => self.tokens.fingerprint(),
-            uncounted @ 1usize.. => {
-                format!("{}, of which {uncounted} do not count", self.tokens.fingerprint())
-            }
+        let of_tokens = self.tokens.fingerprint();
+        match self.uncounted_tokens() {
+            0 => of_tokens,
+            uncounted => format!("{of_tokens}, of which {uncounted} do not count"),
         }
+    }
+
+    pub(super) fn uncounted_tokens(&self) -> usize {
+        self.uncounted.iter().map(Range::len).sum()
     }
 
     fn tokenize(
@@ -233,7 +236,6 @@ impl Reader<'_> {
                 self.writer.feed(piece)
             }
             Content::Record(fields) => {
-                self.tally.ambiguous += usize::from(names.hide_an_example(&fields));
                 self.add_record(names.record(fields).map_err(Error::Setting)?)
             }
         })?;
@@ -248,7 +250,8 @@ impl Reader<'_> {
         self.tally.records += 1;
         match record {
             None => self.tally.null += 1,
-            Some(Record::Document(text)) => {
+            Some(Record::Document { text, hides_example }) => {
+                self.tally.ambiguous += usize::from(hides_example);
                 let start = self.writer.len;
                 self.writer.append(&self.opening)?;
                 self.writer.document(&text)?;

@@ -9,8 +9,8 @@ use super::files::Fields;
 const MOST_LISTED: usize = 8;
 
 pub(super) enum Record {
-    /// All of it counts.
-    Document(String),
+    /// All of it counts. `hides_example` says that other fields would have made an example.
+    Document { text: String, hides_example: bool },
     /// The completion counts.
     Pair { prompt: String, completion: String },
     /// The assistant's turns count, but for those in the first `context` messages.
@@ -50,21 +50,18 @@ impl<'a> FieldNames<'a> {
         }
     }
 
-    /// Whether these fields make a record of some kind.
-    pub(super) fn are_among<'b>(self, fields: impl Iterator<Item = &'b str>) -> bool {
+    /// The kinds whose fields are all among these, in order.
+    fn kinds_among<'b>(self, fields: impl Iterator<Item = &'b str>) -> Vec<(Kind, Vec<&'a str>)> {
         let fields: Vec<_> = fields.collect();
         let is_there = |name: &&str| fields.iter().any(|field| is_called(field, name));
-        self.kinds().iter().any(|(_, needed)| needed.iter().all(is_there))
+        let mut kinds = self.kinds();
+        kinds.retain(|(_, needed)| needed.iter().all(is_there));
+        kinds
     }
 
-    /// Whether these fields are read as a document, although they would make an example too.
-    pub(super) fn hide_an_example(self, fields: &Fields) -> bool {
-        let kinds = self.kinds();
-        let has = |name: &&str| {
-            fields.iter().any(|(field, value)| is_called(field, name) && !value.is_null())
-        };
-        let mut fitting = kinds.iter().filter(|(_, needed)| needed.iter().all(has));
-        matches!(fitting.next(), Some((Kind::Text, _))) && fitting.next().is_some()
+    /// Whether these fields make a record of some kind.
+    pub(super) fn are_among<'b>(self, fields: impl Iterator<Item = &'b str>) -> bool {
+        !self.kinds_among(fields).is_empty()
     }
 
     /// Whether a record of some kind may use this field.
@@ -88,21 +85,24 @@ impl<'a> FieldNames<'a> {
 
     /// The record that `fields` make, or `None` if those that it needs are null.
     pub(super) fn record(self, mut fields: Fields) -> Result<Option<Record>, String> {
-        let names = || fields.keys().map(String::as_str);
-        if !self.are_among(names()) {
-            return Err(self.describe_lack(names()));
-        }
-        fields.retain(|_, value| !value.is_null());
-        let has = |name: &&str| fields.keys().any(|field| is_called(field, name));
-        let Some((kind, needed)) =
-            self.kinds().into_iter().find(|(_, needed)| needed.iter().all(has))
-        else {
-            return Ok(None);
+        let present = fields.iter().filter(|(_, value)| !value.is_null());
+        let kinds = self.kinds_among(present.map(|(name, _)| name.as_str()));
+        let Some(&(kind, ref needed)) = kinds.first() else {
+            let names = || fields.keys().map(String::as_str);
+            return if self.are_among(names()) {
+                Ok(None)
+            } else {
+                Err(self.describe_lack(names()))
+            };
         };
+        fields.retain(|_, value| !value.is_null());
         let mut chat = Chat::default();
         let mut context = 0;
         match kind {
-            Kind::Text => return Ok(Some(Record::Document(text(&mut fields, needed[0])?))),
+            Kind::Text => {
+                let text = text(&mut fields, needed[0])?;
+                return Ok(Some(Record::Document { text, hides_example: kinds.len() > 1 }));
+            }
             Kind::Pair => match [take(&mut fields, "prompt")?, take(&mut fields, "completion")?] {
                 [Value::String(prompt), Value::String(completion)] => {
                     return Ok(Some(Record::Pair { prompt, completion }));

@@ -46,13 +46,12 @@ impl DataSummary {
         if corpus.tokens.is_synthetic() {
             return Ok(None);
         }
-        let uncounted: usize = corpus.uncounted.iter().map(ExactSizeIterator::len).sum();
         Ok(Some(Self {
             name: corpus.tokens.name().into(),
             files: corpus.files.clone(),
             records: corpus.tally.records,
             tokens: corpus.tokens.len(),
-            counted_tokens: corpus.tokens.len() - uncounted,
+            counted_tokens: corpus.tokens.len() - corpus.uncounted_tokens(),
             rows: rows.len(),
             epochs,
             first_row: marked(&rows.row(0)?, tokenizer)?,

@@ -9,7 +9,7 @@ use meshloom_tensor::{Rng, Role, Tensor, Tree};
 use super::batches::TokenBatches;
 use super::{Dataset, ModelSource, Recipe, builtin};
 use crate::Result;
-use crate::data::{Batches, Corpus, DataSummary, Reading, Tokens, Vocabulary};
+use crate::data::{Corpus, DataSummary, Reading, Tokens, Vocabulary};
 
 const DROPOUT_KEYS: [&str; 4] = ["embd_pdrop", "attn_pdrop", "resid_pdrop", "attention_dropout"];
 const POSITIONS_KEYS: [&str; 2] = ["max_position_embeddings", "n_positions"];
@@ -47,13 +47,15 @@ pub(super) struct Exports {
     adapter: Option<Export>,
 }
 
+/// The data of a run, and what to say of them.
+pub(super) struct Data {
+    pub(super) batches: TokenBatches,
+    pub(super) summary: Option<DataSummary>,
+}
+
 impl Language {
     pub(super) fn open(recipe: &Recipe, purpose: Purpose) -> Result<Self> {
-        let repo = match (&recipe.model, &recipe.revision) {
-            (ModelSource::HuggingFace(name), None) => Some(Repo::open(name)?),
-            (ModelSource::HuggingFace(name), Some(at)) => Some(Repo::open(name)?.at_revision(at)?),
-            _ => None,
-        };
+        let repo = repo_of(recipe)?;
         let config = match &repo {
             Some(repo) => repo.config()?,
             None => Config::parse(builtin::CONFIG, "the built-in model".as_ref())?,
@@ -61,24 +63,20 @@ impl Language {
         let rng = &mut Rng::new(recipe.seed);
         let mut model = initial_model(&config, recipe, purpose, rng)?;
         let pretrained = repo.as_ref().filter(|_| !recipe.from_scratch);
-        if let (Some(repo), Purpose::Training) = (pretrained, purpose) {
+        if let Some(repo) = pretrained
+            && purpose == Purpose::Training
+        {
             model = model.with_stored_head(repo)?;
         }
-        let adapter = match (&recipe.lora, &recipe.adapter) {
-            (Some(options), _) => {
-                let base_model = repo.as_ref().map(Repo::to_string).unwrap_or_default();
-                Some(Adapter::new(options, &model, &base_model)?)
-            }
-            (None, Some(name)) => Some(Adapter::open(&Repo::open(name)?)?),
-            (None, None) => None,
-        };
+        let adapter = adapter_of(recipe, &model, repo.as_ref())?;
 
         // What is frozen when the weights load keeps its stored type.
         model = if adapter.is_some() { model.freeze("**")? } else { frozen(model, recipe)? };
-        match (pretrained, purpose) {
-            (Some(repo), Purpose::Training) => model = model.with_weights(repo)?,
-            (Some(_), Purpose::Planning) => model = with_stored_types(&model, &config)?,
-            (None, _) => {}
+        if let Some(repo) = pretrained {
+            model = match purpose {
+                Purpose::Training => model.with_weights(repo)?,
+                Purpose::Planning => with_stored_types(&model, &config)?,
+            };
         }
         if let Some(adapter) = &adapter {
             // New adapters have the rate that the recipe gives them.
@@ -103,13 +101,15 @@ impl Language {
             }
             exports.model = Some(export.dtype(recipe.export_dtype));
         }
-        if let (Some(folder), Some(adapter)) = (&recipe.export_adapter, &self.adapter) {
+        if let Some(folder) = &recipe.export_adapter
+            && let Some(adapter) = &self.adapter
+        {
             exports.adapter = Some(adapter.prepare_export(folder)?);
         }
         Ok((exports.model.is_some() || exports.adapter.is_some()).then_some(exports))
     }
 
-    pub(super) fn data(&self, recipe: &Recipe) -> Result<TokenBatches> {
+    pub(super) fn data(&self, recipe: &Recipe) -> Result<Data> {
         let vocabulary = Vocabulary {
             size: self.model.vocabulary(),
             end_of_text: self.config.end_of_text()?.first().copied(),
@@ -122,7 +122,7 @@ impl Language {
             token_type: recipe.token_type,
             longest_example: recipe.seq + 1,
         };
-        let corpus = match &recipe.data {
+        let mut corpus = match &recipe.data {
             Dataset::BuiltIn => {
                 if let Some(repo) = &self.repo {
                     tracing::warn!(
@@ -136,28 +136,26 @@ impl Language {
             Dataset::File(path) => Corpus::read(std::slice::from_ref(path), &reading)?,
             Dataset::Files(paths) => Corpus::read(paths, &reading)?,
         };
-        let evaluation =
-            (!recipe.eval_data.is_empty()).then(|| Corpus::read(&recipe.eval_data, &reading));
-        TokenBatches::new(corpus, evaluation.transpose()?, recipe)
-    }
+        // Only the summary needs the tokenizer from here on. It shows ids as they are if the model
+        // has none.
+        let mut tokenizer = corpus.tokenizer.take();
+        if tokenizer.is_none() && !corpus.files.is_empty() {
+            tokenizer = self.tokenizer().ok();
+        }
+        let mut evaluation = None;
+        if !recipe.eval_data.is_empty() {
+            let mut corpus = Corpus::read(&recipe.eval_data, &reading)?;
+            corpus.tokenizer = None;
+            evaluation = Some(corpus);
+        }
 
-    pub(super) fn summarise(
-        &self,
-        data: &TokenBatches,
-        recipe: &Recipe,
-    ) -> Result<Option<DataSummary>> {
+        let batches = TokenBatches::new(corpus, evaluation, recipe)?;
         let epochs = match recipe.epochs {
             Some(epochs) => epochs as f64,
-            None => {
-                recipe.steps as f64 * recipe.batch as f64
-                    / data.rows_per_epoch().unwrap_or(1) as f64
-            }
+            None => recipe.steps as f64 * recipe.batch as f64 / batches.training.len() as f64,
         };
-        let corpus = &data.training.corpus;
-        // Ids need no tokenizer, and the model may have none.
-        let lacks_one = corpus.tokenizer.is_none() && !corpus.files.is_empty();
-        let for_ids = lacks_one.then(|| self.tokenizer().ok()).flatten();
-        DataSummary::of(&data.training, epochs, corpus.tokenizer.as_ref().or(for_ids.as_ref()))
+        let summary = DataSummary::of(&batches.training, epochs, tokenizer.as_ref())?;
+        Ok(Data { batches, summary })
     }
 
     fn tokenizer(&self) -> meshloom_hub::Result<Tokenizer> {
@@ -173,6 +171,29 @@ impl Exports {
         let merged = self.model.as_ref().map_or(Ok(()), |export| model.write_to(export));
         Ok(adapter.and(merged)?)
     }
+}
+
+/// The built-in model has none.
+fn repo_of(recipe: &Recipe) -> Result<Option<Repo>> {
+    let ModelSource::HuggingFace(name) = &recipe.model else { return Ok(None) };
+    let mut repo = Repo::open(name)?;
+    if let Some(revision) = &recipe.revision {
+        repo = repo.at_revision(revision)?;
+    }
+    Ok(Some(repo))
+}
+
+fn adapter_of(
+    recipe: &Recipe,
+    model: &LanguageModel,
+    repo: Option<&Repo>,
+) -> Result<Option<Adapter>> {
+    if let Some(options) = &recipe.lora {
+        let base_model = repo.map(Repo::to_string).unwrap_or_default();
+        return Ok(Some(Adapter::new(options, model, &base_model)?));
+    }
+    let Some(name) = &recipe.adapter else { return Ok(None) };
+    Ok(Some(Adapter::open(&Repo::open(name)?)?))
 }
 
 /// The model of `config` with the recipe's dropout. The export and the checkpoints keep its own.

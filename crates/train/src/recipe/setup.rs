@@ -30,7 +30,7 @@ pub fn capture_step(recipe: &Recipe, mesh: &Mesh) -> Result<Computation> {
     }
     let language = Language::open(recipe, Purpose::Planning)?;
     let any_data = Recipe { data: Dataset::Synthetic, eval_data: Vec::new(), ..recipe.clone() };
-    let batch = language.data(&any_data)?.training_batch(rows)?;
+    let batch = language.data(&any_data)?.batches.training_batch(rows)?;
     options.capture_step(&RecipeModel::Language(language.model.into()), &batch, mesh)
 }
 
@@ -47,6 +47,7 @@ impl Trainer {
             });
         }
         let language = Language::open(&recipe, Purpose::Training)?;
+        // The optimizer would refuse these too, but only after the data are read.
         for pattern in &recipe.no_decay {
             language.model.matching(pattern)?;
         }
@@ -61,8 +62,8 @@ impl Trainer {
             let language = language;
             exports = language.prepare_exports(&recipe)?;
             let data = language.data(&recipe)?;
-            summary = language.summarise(&data, &recipe)?;
-            Ok(Box::new(data))
+            summary = data.summary;
+            Ok(Box::new(data.batches))
         })?;
         trainer.data_summary = summary;
         let Some(exports) = exports else { return Ok(trainer) };
